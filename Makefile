@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
+
+.PHONY: demo test test-lab test-asan test-tsan lint native bench soak
+
+demo: $(VENV)/.built
+	$(BIN)/rdmacm demo
+
+test: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest $(ARGS)
+
+test-lab: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -m lab tests/lab $(ARGS)
+
+lint: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(NATIVE)) fuzz/*.c
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+test-asan test-tsan: test-%: $(VENV)/.built $(VENV)/.extra-test
+	tests/sanitize $* $(abspath $(BIN))/python $(ARGS)
+
+soak: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m tests.soak --seconds 600 $(ARGS)
+
+bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench
+	$(BIN)/python bench/compare.py --plot docs/speed.png $(ARGS)
+	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/dask_transfer.py
+
+native:
+	RDMACM_BUILD_ONLY=$(ONLY) $(BIN)/python setup.py -q build_ext --inplace --force
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install -q --disable-pip-version-check -e .
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install -q --disable-pip-version-check -r $@.txt
+	touch $@
+
+include fuzz/fuzz.mk

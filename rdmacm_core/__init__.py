@@ -1,0 +1,102 @@
+"""RDMA connections over InfiniBand, RoCE and iWARP, with or without a device."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rdmacm_core.errors import (
+    BufferTooSmall,
+    ConfigError,
+    ConnectionClosed,
+    DeviceRemoved,
+    InvalidArgument,
+    InvalidState,
+    RdmaError,
+    RdmaOSError,
+    Refused,
+    Rejected,
+    Timeout,
+    Unreachable,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from rdmacm_core.cm.address import Address
+    from rdmacm_core.cm.addrinfo import AddrInfo, create_ep, getaddrinfo
+    from rdmacm_core.cm.channel import EventChannel
+    from rdmacm_core.cm.events import ConnParam, Event, EventType, Notification, Option, PortSpace
+    from rdmacm_core.cm.id import CmId
+    from rdmacm_core.cm.resources import Resource, resources
+    from rdmacm_core.cm.states import State
+    from rdmacm_core.config import EndpointConfig, load_config
+    from rdmacm_core.endpoint.blocking import Connection, Listener, Request, connect, listen
+    from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
+    from rdmacm_core.endpoint.stats import Stats
+
+# Loaded on first use, so that importing the package costs next to nothing.
+_HOMES = {
+    "cm.address": ("Address",),
+    "cm.addrinfo": ("AddrInfo", "create_ep", "getaddrinfo"),
+    "cm.channel": ("EventChannel",),
+    "cm.events": ("ConnParam", "Event", "EventType", "Notification", "Option", "PortSpace"),
+    "cm.id": ("CmId",),
+    "cm.resources": ("Resource", "resources"),
+    "cm.states": ("State",),
+    "config": ("EndpointConfig", "load_config"),
+    "endpoint.blocking": ("Connection", "Listener", "Request", "connect", "listen"),
+    "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
+    "endpoint.stats": ("Stats",),
+}
+
+__all__ = [
+    "AddrInfo",
+    "Address",
+    "BufferTooSmall",
+    "CmId",
+    "ConfigError",
+    "ConnParam",
+    "Connection",
+    "ConnectionClosed",
+    "DeviceRemoved",
+    "Domain",
+    "EndpointConfig",
+    "Event",
+    "EventChannel",
+    "EventType",
+    "InvalidArgument",
+    "InvalidState",
+    "Listener",
+    "Notification",
+    "Option",
+    "PortSpace",
+    "RdmaError",
+    "RdmaOSError",
+    "Refused",
+    "Region",
+    "Rejected",
+    "RemoteRegion",
+    "Request",
+    "Resource",
+    "State",
+    "Stats",
+    "Timeout",
+    "Unreachable",
+    "Unsupported",
+    "connect",
+    "create_ep",
+    "getaddrinfo",
+    "listen",
+    "load_config",
+    "resources",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,212 @@
+"""sol_cma's dispatch: ask each transport in order, and keep the first that claims the address."""
+
+import errno
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rdmacm_core.cm.address import Address, AddressLike
+from rdmacm_core.cm.events import ConnParam, EventType, Option, PortSpace
+from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
+from rdmacm_core.transport.registry import Fabric, registry
+from rdmacm_core.transport.settings import BadSettings, TransportSettings
+from rdmacm_core.verbs import QpType
+
+if TYPE_CHECKING:
+    from rdmacm_core.cm.id import CmId
+
+SettingsByName = Mapping[str, TransportSettings | Mapping[str, Any]]
+
+_NO_PARAM = ConnParam()
+_DATAGRAM_SPACES = (PortSpace.UDP, PortSpace.IPOIB)
+
+
+class Choice:
+    """What the user said about where an id may live. Children share their listener's."""
+
+    def __init__(
+        self,
+        fabrics: Sequence[Fabric],
+        named: bool,
+        port_space: PortSpace,
+        device_name: str | None,
+        settings: SettingsByName | None,
+    ) -> None:
+        self.fabrics = fabrics
+        self.named = named
+        """The user named the transports, so none may be passed over in silence."""
+        self.port_space = port_space
+        self.qp_type = QpType.UD if port_space in _DATAGRAM_SPACES else QpType.RC
+        self.device_name = device_name
+        self._settings = {name: _validated(name, given) for name, given in (settings or {}).items()}
+
+    def settings_for(self, fabric: Fabric) -> TransportSettings:
+        return self._settings.get(fabric.plugin.name) or _defaults(fabric.plugin.settings)
+
+    def parse(self, address: AddressLike) -> Address:
+        if isinstance(address, Address):
+            return address if address.opaque or not address.is_link_local else _rechecked(address)
+        if isinstance(address, tuple) and len(address) == 2:
+            return Address.checked(*address)
+        if not isinstance(address, str):
+            raise TypeError(f"an address is 'host:port' or (host, port), not {address!r}")
+        scheme, _, rest = address.strip().rpartition("://")
+        for fabric in self.fabrics:
+            parse = fabric.plugin.parse_address
+            if parse and scheme in ("", fabric.plugin.name) and (parsed := parse(rest)):
+                return parsed.on(fabric.plugin.name)
+        return Address.parse(rest).on(scheme if scheme not in ("", "rdma") else None)
+
+    def check_fit(self, fabric: Fabric, address: Address) -> None:
+        """Raise `NotMine` for a fabric that there is no point in asking."""
+        name, capabilities = fabric.plugin.name, fabric.transport.capabilities
+        if address.opaque and (address.transport or name) != name:
+            raise NotMine(f"the address belongs to {address.transport}")
+        if address.opaque and not fabric.plugin.parse_address:
+            raise NotMine("it takes only IP addresses")
+        if self.qp_type is QpType.UD and not capabilities.datagrams:
+            raise NotMine("it lacks the capability 'datagrams'", errno.EOPNOTSUPP)
+        if self.device_name is not None:
+            names = [device.name for device in fabric.transport.devices(self.settings_for(fabric))]
+            if self.device_name not in names:
+                others = f" (it has {', '.join(names)})" if names else ""
+                raise NotMine(f"it has no device {self.device_name!r}{others}")
+
+
+class Binding:
+    """One transport's half of an id, and the `IdOwner` that it reports to.
+
+    It holds its CmId weakly, so that the collector can close an id that the user has dropped.
+    """
+
+    transport_id: TransportId
+
+    def __init__(self, cm_id: "CmId", fabric: Fabric) -> None:
+        choice = cm_id._choice
+        self.fabric = fabric
+        self.port_space = choice.port_space
+        self.qp_type = choice.qp_type
+        self.device_name = choice.device_name
+        self.settings: Any = choice.settings_for(fabric)
+        self.options: Mapping[Option, Any] = cm_id._options
+        self._cm_id: Callable[[], CmId | None] = weakref.ref(cm_id)
+        self._held: list[tuple[Any, ...]] | None = []
+
+    def report(
+        self,
+        type: EventType,
+        status: int = 0,
+        param: ConnParam = _NO_PARAM,
+        *,
+        detail: str = "",
+        refused: bool = False,
+        group: Address | None = None,
+    ) -> None:
+        if self._held is not None:
+            self._held.append((type, status, param, detail, refused, group))
+        elif cm_id := self._cm_id():
+            cm_id._on_report(self, type, status, param, detail, refused, group)
+
+    def offer(self, make_child: Callable[[IdOwner], TransportId], param: ConnParam) -> bool:
+        listener = self._cm_id()
+        return listener is not None and listener._on_offer(self.fabric, make_child, param)
+
+    def go_live(self) -> None:
+        """Pass on events from now, starting with those from before the claim was settled."""
+        _open_bindings.add(self)
+        held, self._held = self._held or (), None
+        for report in held:
+            if cm_id := self._cm_id():
+                cm_id._on_report(self, *report)
+
+    def close(self) -> None:
+        self._cm_id = _nobody
+        _open_bindings.discard(self)
+        self.transport_id.close()
+
+
+_open_bindings: set[Binding] = set()
+"""Or the collector would finalize a dropped id's sockets while they are still being watched."""
+
+
+def try_fabric(
+    cm_id: "CmId", fabric: Fabric, address: Address, ask: Callable[[TransportId], None]
+) -> Binding:
+    """Make an id on the fabric and `ask` it about the address, leaving nothing if that fails."""
+    cm_id._choice.check_fit(fabric, address)
+    binding = Binding(cm_id, fabric)
+    transport_id = binding.transport_id = fabric.transport.create_id(binding)
+    try:
+        ask(transport_id)
+        binding.settings.check_backend(fabric.plugin.name, fabric.spec.name)
+        device, wanted = transport_id.device, binding.device_name
+        if device and wanted is not None and device.name != wanted:
+            raise RdmaOSError(
+                f"{address} is reached through device {device.name}, not {wanted}", errno.ENODEV
+            )
+        if binding.options and Option.ACK_TIMEOUT in binding.options:
+            fabric.transport.capabilities.require("ack_timeout", str(fabric))
+    except BaseException:
+        binding.close()
+        raise
+    return binding
+
+
+def claim(cm_id: "CmId", address: Address, ask: Callable[[TransportId], None]) -> Binding:
+    refusals: list[tuple[Fabric, NotMine]] = []
+    for fabric in cm_id._choice.fabrics:
+        try:
+            binding = try_fabric(cm_id, fabric, address, ask)
+        except NotMine as refusal:
+            refusals.append((fabric, refusal.with_traceback(None)))
+        else:
+            note_fallback(fabric, refusals)
+            return binding
+    raise unclaimed(address, refusals)
+
+
+def unclaimed(address: Address, refusals: Sequence[tuple[Fabric, OSError]]) -> NotMine:
+    reasons = "; ".join(f"{fabric}: {refusal}" for fabric, refusal in refusals)
+    # The last is the most general backend, and knows best whether the address is even local.
+    code = refusals[-1][1].errno if refusals else None
+    return NotMine(f"no fabric serves {address.on(None)} ({reasons})", code)
+
+
+_fallbacks_logged: set[Fabric] = set()
+
+
+def note_fallback(chosen: Fabric, refusals: Sequence[tuple[object, OSError]]) -> None:
+    """Say once that a soft backend stands in for a device, and why."""
+    if refusals and chosen.spec.name == "soft" and chosen not in _fallbacks_logged:
+        _fallbacks_logged.add(chosen)
+        reasons = "; ".join(f"{fabric}: {refusal}" for fabric, refusal in refusals)
+        logging.getLogger("rdmacm.cm").info("falling back to %s (%s)", chosen, reasons)
+
+
+def _nobody() -> None:
+    return None
+
+
+def _rechecked(address: Address) -> Address:
+    return Address.checked(address.host, address.port).on(address.transport)
+
+
+@functools.cache
+def _defaults(model: type[TransportSettings]) -> TransportSettings:
+    return _construct(model, {}, model.__name__)
+
+
+def _validated(name: str, given: TransportSettings | Mapping[str, Any]) -> TransportSettings:
+    model = registry.plugin(name).settings
+    return given if isinstance(given, model) else _construct(model, given, name)
+
+
+def _construct(model: type[TransportSettings], given: object, name: str) -> TransportSettings:
+    try:
+        return model.model_validate(given)
+    except BadSettings as error:
+        problems = {f"{name}.{key}": text for key, text in error.problems.items()}
+        raise BadSettings(problems) from None

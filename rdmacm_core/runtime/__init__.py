@@ -1,0 +1,1 @@
+"""The threads behind the library. None starts before it is needed or outlives its work."""

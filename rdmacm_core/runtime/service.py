@@ -1,0 +1,315 @@
+"""Timers and descriptors for the control path, and the one lock that guards it.
+
+The service thread sleeps on an outer epoll that holds the inner one, in which the watched
+descriptors are. A caller that waits for an event takes the inner epoll out of the outer one and
+serves it itself, which spares a hand-over between threads at each step of a handshake.
+"""
+
+import heapq
+import itertools
+import logging
+import math
+import os
+import select
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from rdmacm_core.runtime.workers import LINGER, start_thread, workers
+
+log = logging.getLogger("rdmacm")
+
+Callback = Callable[[], object]
+T = TypeVar("T")
+
+_READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
+_WRITABLE = select.EPOLLOUT | select.EPOLLHUP | select.EPOLLERR
+# A signal that lands on another thread does not end our sleep, so look up now and then.
+_LONGEST_SLEEP = 0.5
+
+
+class Timer:
+    __slots__ = ("_callback", "_service")
+
+    def __init__(self, service: "Service", callback: Callback) -> None:
+        self._service = service
+        self._callback: Callback | None = callback
+
+    def cancel(self) -> None:
+        """Safe twice, and after the timer has fired."""
+        with self._service.lock:
+            if self._callback is not None:
+                self._callback = None
+                self._service._timer_gone()
+
+
+class _Descriptors:
+    """What the service holds open while its thread runs."""
+
+    def __init__(self) -> None:
+        with ExitStack() as stack:
+            self.inner = stack.enter_context(select.epoll())
+            self.outer = stack.enter_context(select.epoll())
+            self.thread_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, self.thread_bell)
+            self.caller_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, self.caller_bell)
+            self.inner.register(self.caller_bell, select.EPOLLIN)
+            self.outer.register(self.thread_bell, select.EPOLLIN)
+            self.outer.register(self.inner, select.EPOLLIN)
+            self.close = stack.pop_all().close
+
+
+class Service:
+    """Callbacks run one at a time with `lock` held, and must not block.
+
+    Any thread may call any method. In a forked child the service starts afresh, and the child's
+    copies of all watched descriptors are detached, so it cannot disturb the parent.
+    """
+
+    def __init__(self) -> None:
+        self.generation = 0
+        """Rises in a forked child. An object from another generation is inherited."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()
+        self._life = threading.RLock()  # Guards `_open`. It is never held while `lock` is awaited.
+        self._open: _Descriptors | None = None
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+        self._pollers: list[Callable[[bool], object]] = []
+        self._soon: deque[Callback] = deque()
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._live_timers = 0
+        self._order = itertools.count()
+        self._wakes_at = math.inf
+        self._last_used = 0.0
+        self._driver: int | None = None
+
+    def call_soon(self, callback: Callback) -> None:
+        """Run a callback on the service thread. This is the one call that a finalizer may make."""
+        if not sys.is_finalizing():
+            with self._life:
+                self._soon.append(callback)
+                os.eventfd_write(self._start().thread_bell, 1)
+
+    def call_later(self, delay: float, callback: Callback) -> Timer:
+        timer = Timer(self, callback)
+        due = time.monotonic() + delay
+        with self.lock:
+            if not self._open:
+                self._start()
+            heapq.heappush(self._timers, (due, next(self._order), timer))
+            self._live_timers += 1
+            self._wake_by(due)
+        return timer
+
+    def add_reader(self, fd: int, callback: Callback) -> None:
+        """Call back while `fd` is readable, and now and then when it is not.
+
+        Remove the reader before closing the descriptor.
+        """
+        self._watch(fd, callback, self._readers, select.EPOLLIN)
+
+    def add_writer(self, fd: int, callback: Callback) -> None:
+        self._watch(fd, callback, self._writers, select.EPOLLOUT)
+
+    def remove_reader(self, fd: int) -> None:
+        self._unwatch(fd, self._readers, select.EPOLLOUT)
+
+    def remove_writer(self, fd: int) -> None:
+        self._unwatch(fd, self._writers, select.EPOLLIN)
+
+    def add_poller(self, poller: Callable[[bool], object]) -> None:
+        """Let a caller that waits for an event do a transport's work in its place.
+
+        The caller runs `poller(False)` a few times, and `poller(True)` just before it sleeps.
+        """
+        with self.lock:
+            self._pollers = [*self._pollers, poller]
+
+    def remove_poller(self, poller: Callable[[bool], object]) -> None:
+        with self.lock:
+            self._pollers = [other for other in self._pollers if other != poller]
+
+    def run_blocking(self, work: Callable[[], T], done: Callable[[Future[T]], object]) -> None:
+        """Run `work` on a worker with no lock held, then `done` as a service callback."""
+
+        def job() -> None:
+            future: Future[T] = Future()
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+            with self.lock:
+                done(future)
+
+        workers.submit(job)
+
+    def _drive(self, ready: Callable[[], object], deadline: float) -> bool:
+        """Serve the descriptors on this thread until `ready()` or the deadline.
+
+        False, at once, if another caller does so already. Call it without the lock.
+        """
+        try:
+            with self.lock:
+                if self._driver is not None or self._open is None:
+                    return False
+                descriptors = self._open
+                self._driver = threading.get_ident()
+                descriptors.outer.modify(descriptors.inner, 0)
+            while not ready() and (remaining := deadline - time.monotonic()) > 0:
+                if not (self._pollers and self._spin(ready)):
+                    self._serve(descriptors, min(remaining, _LONGEST_SLEEP))
+            return True
+        finally:
+            if self._driver == threading.get_ident():
+                with self.lock:
+                    self._driver = None
+                    descriptors.outer.modify(descriptors.inner, select.EPOLLIN)
+                    self._note_idle()
+
+    def _spin(self, ready: Callable[[], object]) -> bool:
+        for last in (False, False, True):
+            with self.lock:
+                for poller in self._pollers:
+                    _run(poller, last)
+            if ready():
+                return True
+        return False
+
+    def _wake_driver(self) -> None:
+        """Have the driving caller ask `ready()` again. Call it with the lock."""
+        if self._open and self._driver not in (None, threading.get_ident()):
+            os.eventfd_write(self._open.caller_bell, 1)
+
+    def _watch(self, fd: int, callback: Callback, table: dict[int, Callback], event: int) -> None:
+        other = self._writers if table is self._readers else self._readers
+        with self.lock:
+            inner = (self._open or self._start()).inner
+            if fd in other:
+                inner.modify(fd, select.EPOLLIN | select.EPOLLOUT)
+            elif fd not in table:
+                inner.register(fd, event)
+            table[fd] = callback
+
+    def _unwatch(self, fd: int, table: dict[int, Callback], other_event: int) -> None:
+        with self.lock:
+            if table.pop(fd, None) and self._open:
+                if fd in self._readers or fd in self._writers:
+                    self._open.inner.modify(fd, other_event)
+                else:
+                    self._open.inner.unregister(fd)
+                    self._note_idle()
+
+    def _timer_gone(self) -> None:
+        self._live_timers -= 1
+        if len(self._timers) > 2 * self._live_timers + 64:
+            self._timers = [entry for entry in self._timers if entry[2]._callback is not None]
+            heapq.heapify(self._timers)
+        self._note_idle()
+
+    def _is_idle(self) -> bool:
+        return not (self._readers or self._live_timers or self._writers or self._driver)
+
+    def _note_idle(self) -> None:
+        if not self._readers and self._is_idle():
+            self._last_used = time.monotonic()
+            self._wake_by(self._last_used + LINGER)
+
+    def _wake_by(self, due: float) -> None:
+        if due < self._wakes_at and self._open:
+            self._wakes_at = due
+            os.eventfd_write(self._open.thread_bell, 1)
+
+    def _running(self) -> _Descriptors | None:
+        return self._open
+
+    def _start(self) -> _Descriptors:
+        with self._life:
+            if self._open is None:
+                descriptors = _Descriptors()
+                if started := self._running():  # By a finalizer that ran just now.
+                    descriptors.close()
+                    return started
+                self._open = descriptors
+                self._wakes_at = 0
+                self._last_used = time.monotonic()
+                try:
+                    start_thread(lambda: self._loop(descriptors), "rdmacm-service")
+                except RuntimeError:
+                    self._open = None
+                    descriptors.close()
+                    raise
+            return self._open
+
+    def _loop(self, descriptors: _Descriptors) -> None:
+        while (timeout := self._run_due(descriptors)) is not None:
+            for fd, _ in descriptors.outer.poll(timeout, 2):
+                if fd == descriptors.thread_bell:
+                    os.eventfd_read(fd)
+                elif self._driver is None:
+                    self._serve(descriptors, 0)
+
+    def _run_due(self, descriptors: _Descriptors) -> float | None:
+        """Run what is due. Return how long to sleep (-1 for ever), or None to end the thread."""
+        with self.lock:
+            self._wakes_at = 0
+            for _ in range(len(self._soon)):
+                _run(self._soon.popleft())
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                timer = heapq.heappop(self._timers)[2]
+                if callback := timer._callback:
+                    timer.cancel()
+                    _run(callback)
+            due = self._timers[0][0] if self._timers else math.inf
+            if self._is_idle():
+                due = self._last_used + LINGER
+                with self._life:
+                    if due <= now and not self._soon:
+                        self._open = None
+                        self._timers.clear()
+                        descriptors.close()
+                        return None
+            self._wakes_at = due
+            return -1 if due == math.inf else min(max(due - time.monotonic(), 0), 3600)
+
+    def _serve(self, descriptors: _Descriptors, timeout: float) -> None:
+        ready = descriptors.inner.poll(timeout, 64)
+        with self.lock:
+            for fd, mask in ready:
+                if fd == descriptors.caller_bell and self._driver in (None, threading.get_ident()):
+                    with suppress(BlockingIOError):
+                        os.eventfd_read(fd)
+                if mask & _READABLE and (reader := self._readers.get(fd)):
+                    _run(reader)
+                if mask & _WRITABLE and (writer := self._writers.get(fd)):
+                    _run(writer)
+
+    def _after_fork(self) -> None:
+        if self._open:
+            self._open.close()
+            # Their owners may still close these numbers, so replace them instead of freeing them.
+            with open(os.devnull, "rb") as nothing:
+                for fd in {*self._readers, *self._writers}:
+                    os.dup2(nothing.fileno(), fd, inheritable=False)
+        self.generation += 1
+        self._reset()
+
+
+def _run(callback: Callable[..., object], *arguments: object) -> None:
+    try:
+        callback(*arguments)
+    except Exception:
+        log.exception("service callback %r failed", callback)
+
+
+service = Service()
+os.register_at_fork(after_in_child=service._after_fork)

@@ -1,0 +1,135 @@
+"""Deadlines, and waiting for something that the service lock guards."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
+from rdmacm_core.runtime.service import service
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+LONGEST_SLEEP = 0.5
+"""A signal that lands on another thread does not end our sleep, so we look up this often."""
+
+
+def deadline_after(timeout: float | None) -> float:
+    """The `time.monotonic()` at which a wait ends; infinity for None."""
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise InvalidArgument(f"timeout must be None or seconds from 0 up, not {timeout!r}")
+    return time.monotonic() + timeout
+
+
+def inherited(what: str) -> InvalidState:
+    return InvalidState(
+        f"this {what} was inherited through fork and belongs to the parent; make a new one"
+    )
+
+
+class Bell:
+    """Wakes threads, coroutines and `select` when the state that they wait on changes."""
+
+    def __init__(self) -> None:
+        self._sleepers: threading.Condition | None = None
+        self._futures: set[asyncio.Future[None]] = set()
+        self._fd = -1
+        self._readable = False
+
+    def ring(self) -> None:
+        """Have every waiter look again. Call it with the service lock."""
+        service._wake_driver()
+        if self._sleepers:
+            self._sleepers.notify_all()
+        while self._futures:
+            resolve_threadsafe(self._futures.pop())
+
+    def set_readable(self, readable: bool) -> None:
+        if self._fd >= 0 and readable != self._readable:
+            if readable:
+                os.eventfd_write(self._fd, 1)
+            else:
+                os.eventfd_read(self._fd)
+        self._readable = readable
+
+    def fileno(self) -> int:
+        if self._fd < 0:
+            self._fd = os.eventfd(self._readable, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        return self._fd
+
+    def close(self, close: Callable[[int], None] = os.close) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            close(fd)
+
+    __del__ = close
+
+    def wait(self, ready: Callable[[], object], deadline: float) -> None:
+        """Return when `ready()` or at the deadline. Call it without the service lock."""
+        while not ready() and (remaining := deadline - time.monotonic()) > 0:
+            if not service._drive(ready, deadline):
+                with service.lock:
+                    self._sleepers = self._sleepers or threading.Condition(service.lock)
+                    if not ready():
+                        self._sleepers.wait(min(remaining, LONGEST_SLEEP))
+
+    async def wait_async(self, ready: Callable[[], object], deadline: float) -> None:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        while time.monotonic() < deadline:
+            with service.lock:
+                if ready():
+                    return
+                future = loop.create_future()
+                self._futures.add(future)
+            try:
+                await until(future, deadline)
+            finally:
+                with service.lock:
+                    self._futures.discard(future)
+
+
+def resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def resolve_threadsafe(future: "asyncio.Future[None]") -> None:
+    with suppress(RuntimeError):  # Its loop is closed, so nobody waits.
+        future.get_loop().call_soon_threadsafe(resolve, future)
+
+
+async def until(future: "asyncio.Future[None]", deadline: float) -> None:
+    """Await a future, resolving it ourselves at the deadline."""
+    if deadline == math.inf:
+        return await future
+    timer = future.get_loop().call_later(deadline - time.monotonic(), resolve, future)
+    try:
+        await future
+    finally:
+        timer.cancel()
+
+
+def run_interruptibly(work: Callable[[], T], timeout: float | None, what: str) -> T:
+    """Run a call that cannot be interrupted on a worker, so that we can stop waiting for it."""
+    bell, results = Bell(), list[Future[T]]()
+
+    def done(result: Future[T]) -> None:
+        results.append(result)
+        bell.ring()
+
+    service.run_blocking(work, done)
+    bell.wait(lambda: results, deadline_after(timeout))
+    if not results:
+        raise Timeout(f"{what} took more than {timeout:g} s")
+    return results[0].result()

@@ -1,0 +1,37 @@
+"""This host's IP interfaces and routes."""
+
+import errno
+import socket
+
+from rdmacm_core.cm.address import Address
+from rdmacm_core.errors import RdmaOSError
+
+
+def interface_addresses() -> dict[str, list[Address]]:
+    """The addresses of each interface that has any. Link-local ones carry their zone."""
+    import ifaddr
+
+    found: dict[str, list[Address]] = {}
+    for adapter in ifaddr.get_adapters():
+        for entry in adapter.ips:
+            sockaddr = (
+                (entry.ip, 0) if isinstance(entry.ip, str) else (entry.ip[0], 0, *entry.ip[1:])
+            )
+            # An alias such as eth0:1 belongs to eth0.
+            name = adapter.name.partition(":")[0]
+            found.setdefault(name, []).append(Address.from_sockaddr(sockaddr))
+    return found
+
+
+def route_source(destination: Address) -> Address:
+    """The local address that the routing table picks for a destination. Nothing is sent."""
+    sockaddr = destination.with_port(destination.port or 9).sockaddr
+    try:
+        with socket.socket(destination.family, socket.SOCK_DGRAM) as probe:
+            probe.connect(sockaddr)
+            return Address.from_sockaddr(probe.getsockname()).with_port(0)
+    except OSError as error:
+        raise RdmaOSError(
+            f"cannot find a route to {destination.host}: {error.strerror}",
+            error.errno or errno.ENETUNREACH,
+        ) from error

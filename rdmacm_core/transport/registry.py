@@ -1,0 +1,178 @@
+"""Finds plugins in the entry-point group `rdmacm`, and loads each when it is first needed."""
+
+import difflib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+
+import pluggy
+
+from rdmacm_core.errors import ConfigError
+from rdmacm_core.transport import hooks
+from rdmacm_core.transport.contract import CONTRACT_VERSION, BackendSpec, Plugin, Transport
+from rdmacm_core.transport.settings import TransportSettings
+
+log = logging.getLogger("rdmacm.plugins")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fabric:
+    """One backend of one plugin, loaded."""
+
+    plugin: Plugin
+    spec: BackendSpec
+    transport: Transport
+
+    def __str__(self) -> str:
+        return f"{self.spec.name} {self.plugin.name}"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}
+        """Why each plugin, or "backend plugin" pair, that was tried could not be loaded."""
+        self._plugins: dict[str, Plugin] = {}
+        self._forget_transports()
+
+    def _forget_transports(self) -> None:
+        self._lock = threading.RLock()
+        self._fabrics: dict[str, list[Fabric]] = {}
+        self._selections: dict[tuple[tuple[str, ...] | None, str | None], list[Fabric]] = {}
+
+    @functools.cached_property
+    def _entry_points(self) -> dict[str, EntryPoint]:
+        found: dict[str, EntryPoint] = {}
+        for entry in entry_points(group="rdmacm"):
+            first = found.setdefault(entry.name, entry)
+            if first.value != entry.value:
+                if entry.dist and entry.dist.name == "rdmacm":  # Nothing displaces our own.
+                    first, entry = entry, first
+                    found[entry.name] = first
+                self._fail(f"{entry.name} ({entry.value})", f"{first.value} already has that name")
+        return found
+
+    def names(self) -> list[str]:
+        """Every plugin's name, without loading any."""
+        return sorted({*self._entry_points, *self._plugins})
+
+    def register(self, namespace: object) -> Plugin:
+        """Add a plugin that has no entry point: a module or object with the hook."""
+        with self._lock:
+            plugin = _call_hook(namespace)
+            if plugin.name in self.names():
+                raise ConfigError(f"a transport named {plugin.name!r} is already installed")
+            self._plugins[plugin.name] = plugin
+            self._selections.clear()
+            return plugin
+
+    def unregister(self, name: str) -> None:
+        """Undo `register`. Ids that are open on the plugin carry on."""
+        with self._lock:
+            self._plugins.pop(name, None)
+            self._fabrics.pop(name, None)
+            self._selections.clear()
+
+    def plugin(self, name: str) -> Plugin:
+        """The plugin of that name, or a `ConfigError` that says why there is none."""
+        with self._lock:
+            if name not in self._plugins and name in self._entry_points:
+                self._load(name)
+            if name in self._plugins:
+                return self._plugins[name]
+        if name in self.failures:
+            raise ConfigError(f"transport {name!r} failed to load: {self.failures[name]}")
+        nearest = difflib.get_close_matches(name, self.names(), 1)
+        hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+        raise ConfigError(f"unknown transport {name!r}{hint}; installed: {', '.join(self.names())}")
+
+    def plugins(self) -> list[Plugin]:
+        """Load them all. Those that fail are left out, and are in `failures`."""
+        with self._lock:
+            for name in self._entry_points.keys() - self._plugins.keys():
+                self._load(name)
+            return [self._plugins[name] for name in sorted(self._plugins)]
+
+    def select(self, names: Sequence[str] | None, backend: str | None = None) -> list[Fabric]:
+        """The fabrics to try, in order: all backends of the named plugins, else the defaults."""
+        key = (None if names is None else tuple(names), backend)
+        with self._lock:
+            if key not in self._selections:
+                self._selections[key] = self._select(*key)
+            return self._selections[key]
+
+    def _select(self, names: tuple[str, ...] | None, backend: str | None) -> list[Fabric]:
+        if backend not in (None, "kernel", "soft"):
+            raise ConfigError(f"backend must be 'kernel' or 'soft', not {backend!r}")
+        plugins = self.plugins() if names is None else [self.plugin(name) for name in names]
+        wanted = [
+            (plugin, spec)
+            for plugin in plugins
+            for spec in plugin.backends
+            if backend in (None, spec.name) and (names is not None or spec.default_rank is not None)
+        ]
+        if names is None:
+            wanted.sort(key=lambda pair: pair[1].default_rank or 0)
+        fabrics = [fabric for pair in wanted if (fabric := self._fabric(*pair))]
+        if not fabrics:
+            causes = "".join(f"; {what}: {why}" for what, why in self.failures.items())
+            subject = ", ".join(names) if names else "any default transport"
+            raise ConfigError(f"there is no {backend or 'usable'} backend for {subject}{causes}")
+        return fabrics
+
+    def _fabric(self, plugin: Plugin, spec: BackendSpec) -> Fabric | None:
+        loaded = self._fabrics.setdefault(plugin.name, [])
+        for fabric in loaded:
+            if fabric.spec is spec:
+                return fabric
+        try:
+            loaded.append(Fabric(plugin, spec, spec.load()))
+        except Exception as error:
+            self._fail(f"{spec.name} {plugin.name}", f"{type(error).__name__}: {error}")
+            return None
+        return loaded[-1]
+
+    def _load(self, name: str) -> None:
+        if name in self.failures:
+            return
+        try:
+            plugin = _call_hook(self._entry_points[name].load())
+            if plugin.name != name:
+                raise ConfigError(f"its entry point is {name!r} but its name is {plugin.name!r}")
+        except (Exception, SystemExit) as error:
+            self._fail(name, f"{type(error).__name__}: {error}")
+        else:
+            self._plugins[name] = plugin
+
+    def _fail(self, what: str, why: str) -> None:
+        if what not in self.failures:
+            log.warning("plugin %s failed to load: %s", what, why)
+        self.failures[what] = why
+
+
+def _call_hook(namespace: object) -> Plugin:
+    # A manager for each plugin, so that one's failure cannot cut short a call to the others.
+    manager = pluggy.PluginManager("rdmacm")
+    manager.add_hookspecs(hooks)
+    manager.register(namespace)
+    manager.check_pending()
+    results = manager.hook.rdmacm_plugin()
+    if len(results) != 1 or not isinstance(plugin := results[0], Plugin):
+        raise ConfigError("it needs an @hookimpl named rdmacm_plugin that returns a Plugin")
+    if plugin.contract_version != CONTRACT_VERSION:
+        raise ConfigError(
+            f"plugin {plugin.name!r} is written for contract version {plugin.contract_version}, "
+            f"and this rdmacm has version {CONTRACT_VERSION}"
+        )
+    if not issubclass(plugin.settings, TransportSettings):
+        raise ConfigError(f"the settings of {plugin.name!r} must derive from TransportSettings")
+    return plugin
+
+
+registry = Registry()
+os.register_at_fork(after_in_child=registry._forget_transports)
+register_plugin = registry.register
+unregister_plugin = registry.unregister

@@ -1,0 +1,60 @@
+"""Domains, regions, queue pairs and completions, the same on every backend."""
+
+from rdmacm_core.verbs.buffers import BufferLike, as_bytes
+from rdmacm_core.verbs.capabilities import Capabilities
+from rdmacm_core.verbs.interfaces import (
+    AddressHandle,
+    CompletionQueue,
+    Device,
+    MemoryRegion,
+    ProtectionDomain,
+    QueuePair,
+    SharedReceiveQueue,
+)
+from rdmacm_core.verbs.values import (
+    GRH_SIZE,
+    Access,
+    AhAttr,
+    Completion,
+    Destination,
+    Opcode,
+    QpAttr,
+    QpAttrMask,
+    QpInit,
+    QpState,
+    QpType,
+    RecvRequest,
+    SendRequest,
+    Sge,
+    WcOpcode,
+    WcStatus,
+)
+
+__all__ = [
+    "GRH_SIZE",
+    "Access",
+    "AddressHandle",
+    "AhAttr",
+    "BufferLike",
+    "Capabilities",
+    "Completion",
+    "CompletionQueue",
+    "Destination",
+    "Device",
+    "MemoryRegion",
+    "Opcode",
+    "ProtectionDomain",
+    "QpAttr",
+    "QpAttrMask",
+    "QpInit",
+    "QpState",
+    "QpType",
+    "QueuePair",
+    "RecvRequest",
+    "SendRequest",
+    "Sge",
+    "SharedReceiveQueue",
+    "WcOpcode",
+    "WcStatus",
+    "as_bytes",
+]

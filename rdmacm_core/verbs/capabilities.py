@@ -1,0 +1,63 @@
+"""What a device can do. Tests and the message protocol choose by these, never by name."""
+
+from dataclasses import dataclass
+
+from rdmacm_core.errors import Unsupported
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capabilities:
+    """The defaults describe the least that a transport can be: reliable SEND."""
+
+    read: bool = False
+    """RDMA READ. One of zero bytes, with any key, must succeed: it confirms earlier requests.
+    Without READ, a SEND's completion must mean that the peer gets it even if we close."""
+    write: bool = False
+    immediate_data: bool = False
+    atomics: bool = False
+    shared_receive_queues: bool = False
+    datagrams: bool = False
+    """UD queue pairs, and SIDR in the UDP port space."""
+    multicast: bool = False
+    external_qp: bool = False
+    """A QP that the id does not own: CONNECT_RESPONSE, `init_qp_attr`, `establish`."""
+    alternate_paths: bool = False
+    ipv6: bool = False
+    ack_timeout: bool = False
+    """`Option.ACK_TIMEOUT` takes effect."""
+
+    exact_private_data: bool = True
+    """False where the receiver sees the whole field, padded with zeros."""
+    active_sends_first: bool = False
+    """The passive side may not send until it has received (iWARP)."""
+    rnr_retry: bool = False
+    """A SEND that finds no receive waits for one. Otherwise it ends the connection."""
+    acknowledged: bool = False
+    """A SEND or WRITE completes when the peer has it, and so reports the peer's access errors."""
+    two_step_disconnect: bool = False
+    """As in the IB CM: DISCONNECTED leaves the QP alone, and the side that began gets its event
+    when the other side also calls `disconnect`. TIMEWAIT_EXIT follows."""
+    autonomous: bool = False
+    """A peer's READ and WRITE are served while this interpreter holds the GIL."""
+    pins_memory: bool = False
+    """Regions count against the locked-memory limit."""
+    movable_regions: bool = False
+    """`MemoryRegion.move` works."""
+
+    max_connect_data: int = 255
+    max_accept_data: int = 255
+    max_reject_data: int = 255
+    max_datagram_connect_data: int = 0
+    max_datagram_reply_data: int = 0
+    max_read_depth: int = 0
+    """The limit of `initiator_depth` and `responder_resources`."""
+    max_sge: int = 1
+    max_read_sge: int = 1
+    max_queue_depth: int = 16384
+    max_transfer_size: int = 1 << 30
+    """The most bytes in one work request."""
+
+    def require(self, name: str, device: str) -> None:
+        """Raise `Unsupported` unless the flag called `name` is set."""
+        if not getattr(self, name):
+            raise Unsupported(f"device {device} lacks the capability {name!r}")

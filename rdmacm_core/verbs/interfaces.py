@@ -1,0 +1,243 @@
+"""What a backend implements to move data.
+
+Any thread may call any method. `close` is safe twice; every other call on a closed object, or on
+one inherited through fork, raises `InvalidState`. Objects may be closed in any order: a backend
+keeps what is still in use underneath. What is dropped without `close` is freed by the collector,
+but a region lasts as long as its domain, since work requests name it only by number.
+
+A connection holds its own lock while it registers, posts, polls, arms and wakes, and the service
+takes that lock after `service.lock`. So those calls, and closing a region, must not take it.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from rdmacm_core.errors import InvalidArgument, Unsupported
+from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes
+from rdmacm_core.verbs.capabilities import Capabilities
+from rdmacm_core.verbs.values import (
+    Access,
+    AhAttr,
+    Completion,
+    Opcode,
+    QpAttr,
+    QpInit,
+    QpState,
+    RecvRequest,
+    SendRequest,
+    Sge,
+)
+
+_NOTHING = memoryview(b"")
+_WRITABLE = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+
+
+class Closeable(ABC):
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def byte_range(index: slice, length: int) -> tuple[int, int]:
+    """Start and length of a slice. Unlike a list's slice, one that overruns is an error."""
+    if not isinstance(index, slice) or index.step not in (None, 1):
+        raise InvalidArgument("a region takes a slice of bytes with no step, such as [0:4096]")
+    start, stop, _ = index.indices(length)
+    if stop < start or any(abs(end or 0) > length for end in (index.start, index.stop)):
+        raise InvalidArgument(f"[{index.start}:{index.stop}] is outside a region of {length} bytes")
+    return start, stop - start
+
+
+class MemoryRegion(Closeable):
+    """Registered memory. A backend sets the keys; its `close` revokes them and then calls ours."""
+
+    lkey: int
+    rkey: int
+
+    def __init__(self, view: memoryview, access: Access) -> None:
+        self.view = view
+        self.access = access
+        self.address = address_of(view)
+        self.length = len(view)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: slice) -> Sge:
+        start, length = byte_range(index, self.length)
+        return Sge(self.address + start, length, self.lkey)
+
+    def move(self, view: memoryview, *, written_only: bool = False) -> None:
+        """Copy the contents to `view` and let it back the region, under the same address and keys.
+
+        Transfers under way carry on there, and the old buffer is free when this returns. A shorter
+        `view` cuts the region short. With `written_only`, it need copy only what peers' WRITEs put
+        there.
+        """
+        raise Unsupported("this device cannot move a region")
+
+    def close(self) -> None:
+        self.view = _NOTHING
+
+
+class AddressHandle(Closeable):
+    attr: AhAttr
+
+
+class CompletionQueue(Closeable):
+    @abstractmethod
+    def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
+        """Take completions, waiting up to `timeout` for the first (None: no limit).
+
+        The list is empty after the timeout, or if `wake` or `close` ended the wait.
+        """
+
+    def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
+        """Poll for some microseconds, where that has paid lately. It never sleeps."""
+        return self.poll(max_entries)
+
+    @abstractmethod
+    def wake(self) -> None:
+        """End the waiting `poll`, or else the next one that would wait."""
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """One descriptor for the queue's whole life. See `arm`."""
+
+    @abstractmethod
+    def arm(self) -> None:
+        """Clear the descriptor and have it turn readable once there is something to poll.
+
+        That is at once if completions are already there. It may also turn readable for nothing.
+        """
+
+
+class ReceiveQueue(Closeable):
+    @abstractmethod
+    def post_recv(self, *requests: RecvRequest) -> None:
+        """Post in order. A full queue raises `RdmaOSError` with ENOMEM."""
+
+    def post_recv_slots(self, first: Sge, count: int, wr_id: int) -> None:
+        """Post `count` receives the size of `first` that lie back to back, with rising ids."""
+        address, size, lkey = first
+        slots = (Sge(address + index * size, size, lkey) for index in range(count))
+        self.post_recv(*(RecvRequest((slot,), wr_id + i) for i, slot in enumerate(slots)))
+
+
+class SharedReceiveQueue(ReceiveQueue):
+    """Receives that any of several queue pairs may consume."""
+
+
+class QueuePair(ReceiveQueue):
+    """After an error, or `set_error`, all requests complete with WR_FLUSH_ERR, later ones too."""
+
+    qp_num: int
+    pd: "ProtectionDomain"
+    init: QpInit
+
+    @property
+    @abstractmethod
+    def state(self) -> QpState: ...
+
+    @property
+    def retransmits(self) -> int | None:
+        """Packets sent again so far, or None where the backend cannot tell."""
+        return None
+
+    @property
+    def failure(self) -> str:
+        """Why the QP is in the error state, in words, if the backend knows."""
+        return ""
+
+    @abstractmethod
+    def post_send(self, *requests: SendRequest) -> None:
+        """Post in order, as one batch. Regions stay open until their requests complete.
+
+        Raises `InvalidState` before the QP is connected, `Unsupported` for an opcode that the
+        device lacks, and `RdmaOSError` with ENOMEM when the queue is full.
+        """
+
+    @abstractmethod
+    def send_inline(self, data: bytes, wr_id: int = 0, signaled: bool = False) -> None:
+        """SEND a copy of up to `max_inline_data` bytes, which need no region."""
+
+    def post_spans(
+        self, opcode: Opcode, local: Sge, address: int, rkey: int, spans: memoryview, wr_id: int
+    ) -> None:
+        """Post a READ or WRITE for each span, all with `wr_id`, and signal only the last.
+
+        `spans` is a flat view of format "q": local offset, remote offset, length, and so on. The
+        offsets count from `local.address` and `address`, and the caller has checked them.
+        """
+        self.post_send(
+            *(
+                SendRequest(
+                    opcode,
+                    (Sge(local.address + spans[at], spans[at + 2], local.lkey),),
+                    wr_id,
+                    at + 3 == len(spans),
+                    address + spans[at + 1],
+                    rkey,
+                )
+                for at in range(0, len(spans), 3)
+            )
+        )
+
+    def modify(self, attr: QpAttr) -> None:
+        """Apply what `CmId.init_qp_attr` gave to a QP from `ProtectionDomain.create_qp`."""
+        raise Unsupported("only the connection manager can change this device's queue pairs")
+
+    @abstractmethod
+    def set_error(self) -> None:
+        """Move to the error state, and flush."""
+
+
+class ProtectionDomain(Closeable):
+    """Keys work only on the queue pairs of the domain that issued them."""
+
+    device: "Device"
+
+    def register(self, buffer: BufferLike, access: Access = Access.LOCAL_WRITE) -> MemoryRegion:
+        """Register any contiguous buffer, even an empty one. Remote writing implies local."""
+        writable = bool(int(access) & _WRITABLE)
+        view = as_bytes(buffer, writable=writable)
+        return self.register_view(view, Access(int(access) | writable))
+
+    @abstractmethod
+    def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
+        """The backend's half of `register`: a flat view and flags that are already checked."""
+
+    def create_qp(self, init: QpInit) -> QueuePair:
+        """A QP in the RESET state that no id owns."""
+        raise Unsupported(f"device {self.device.name} lacks the capability 'external_qp'")
+
+    def create_srq(self, max_wr: int = 256, max_sge: int = 1) -> SharedReceiveQueue:
+        raise Unsupported(f"device {self.device.name} lacks the capability 'shared_receive_queues'")
+
+    def create_ah(self, attr: AhAttr) -> AddressHandle:
+        raise Unsupported(f"device {self.device.name} lacks the capability 'datagrams'")
+
+    def create_reply_ah(self, completion: Completion, grh: BufferLike) -> AddressHandle:
+        """The way back to a datagram's sender, given the start of its receive buffer."""
+        raise Unsupported(f"device {self.device.name} lacks the capability 'datagrams'")
+
+
+class Device(ABC):
+    """An adapter, real or soft. All ids on one adapter give the same object."""
+
+    name: str
+    capabilities: Capabilities
+
+    @abstractmethod
+    def alloc_pd(self) -> ProtectionDomain: ...
+
+    @abstractmethod
+    def create_cq(self, depth: int = 256) -> CompletionQueue: ...
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"

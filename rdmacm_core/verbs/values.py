@@ -1,0 +1,224 @@
+"""Work requests, completions and attributes. Enum values are those of libibverbs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rdmacm_core.verbs.interfaces import AddressHandle, CompletionQueue, SharedReceiveQueue
+
+GRH_SIZE = 40
+"""Every datagram receive starts with this many bytes of routing header."""
+
+
+class Access(IntFlag):
+    """What may be done to a region. Local reading is always allowed."""
+
+    NONE = 0
+    LOCAL_WRITE = 1
+    REMOTE_WRITE = 2
+    REMOTE_READ = 4
+    REMOTE_ATOMIC = 8
+
+
+class Opcode(IntEnum):
+    WRITE = 0
+    WRITE_WITH_IMM = 1
+    SEND = 2
+    SEND_WITH_IMM = 3
+    READ = 4
+    COMPARE_AND_SWAP = 5
+    FETCH_AND_ADD = 6
+
+
+class WcOpcode(IntEnum):
+    SEND = 0
+    WRITE = 1
+    READ = 2
+    COMPARE_AND_SWAP = 3
+    FETCH_AND_ADD = 4
+    RECV = 128
+    RECV_WRITE_WITH_IMM = 129
+
+
+class WcStatus(IntEnum):
+    SUCCESS = 0
+    LOC_LEN_ERR = 1
+    LOC_QP_OP_ERR = 2
+    LOC_EEC_OP_ERR = 3
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    MW_BIND_ERR = 6
+    BAD_RESP_ERR = 7
+    LOC_ACCESS_ERR = 8
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+    LOC_RDD_VIOL_ERR = 14
+    REM_INV_RD_REQ_ERR = 15
+    REM_ABORT_ERR = 16
+    INV_EECN_ERR = 17
+    INV_EEC_STATE_ERR = 18
+    FATAL_ERR = 19
+    RESP_TIMEOUT_ERR = 20
+    GENERAL_ERR = 21
+
+
+class QpType(IntEnum):
+    RC = 2
+    UC = 3
+    UD = 4
+    XRC_SEND = 9
+    XRC_RECV = 10
+
+
+class QpState(IntEnum):
+    RESET = 0
+    INIT = 1
+    RTR = 2
+    RTS = 3
+    SQD = 4
+    SQE = 5
+    ERR = 6
+
+
+class QpAttrMask(IntFlag):
+    STATE = 1 << 0
+    ACCESS_FLAGS = 1 << 3
+    PKEY_INDEX = 1 << 4
+    PORT = 1 << 5
+    QKEY = 1 << 6
+    AV = 1 << 7
+    PATH_MTU = 1 << 8
+    TIMEOUT = 1 << 9
+    RETRY_CNT = 1 << 10
+    RNR_RETRY = 1 << 11
+    RQ_PSN = 1 << 12
+    MAX_QP_RD_ATOMIC = 1 << 13
+    ALT_PATH = 1 << 14
+    MIN_RNR_TIMER = 1 << 15
+    SQ_PSN = 1 << 16
+    MAX_DEST_RD_ATOMIC = 1 << 17
+    PATH_MIG_STATE = 1 << 18
+    DEST_QPN = 1 << 20
+
+
+class Sge(NamedTuple):
+    """One piece of a scatter list. Slice a region to get one: `region[:4096]`."""
+
+    address: int
+    length: int
+    lkey: int
+
+
+@dataclass(frozen=True, slots=True)
+class AhAttr:
+    """The way to a peer, as `ibv_ah_attr` with its GRH fields inline."""
+
+    dgid: bytes = bytes(16)
+    is_global: bool = False
+    sgid_index: int = 0
+    flow_label: int = 0
+    hop_limit: int = 0
+    traffic_class: int = 0
+    dlid: int = 0
+    sl: int = 0
+    src_path_bits: int = 0
+    static_rate: int = 0
+    port_num: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class QpAttr:
+    """As `ibv_qp_attr`, with its mask. Only the fields that `mask` names count."""
+
+    mask: QpAttrMask
+    qp_state: QpState = QpState.RESET
+    qp_access_flags: int = 0
+    pkey_index: int = 0
+    port_num: int = 0
+    qkey: int = 0
+    ah_attr: AhAttr | None = None
+    path_mtu: int = 0
+    """1 to 5 for 256 to 4096 bytes."""
+    dest_qp_num: int = 0
+    rq_psn: int = 0
+    sq_psn: int = 0
+    max_rd_atomic: int = 0
+    max_dest_rd_atomic: int = 0
+    min_rnr_timer: int = 0
+    timeout: int = 0
+    retry_cnt: int = 0
+    rnr_retry: int = 0
+    alt_ah_attr: AhAttr | None = None
+    alt_pkey_index: int = 0
+    alt_port_num: int = 0
+    alt_timeout: int = 0
+    path_mig_state: int = 0
+    """0 migrated, 1 re-arm, 2 armed."""
+
+
+class QpInit(NamedTuple):
+    """What a queue pair is made with, as `ibv_qp_init_attr`."""
+
+    send_cq: "CompletionQueue"
+    recv_cq: "CompletionQueue"
+    qp_type: QpType = QpType.RC
+    max_send_wr: int = 64
+    max_recv_wr: int = 64
+    max_send_sge: int = 1
+    max_recv_sge: int = 1
+    max_inline_data: int = 0
+    """The most that `send_inline` will be given. Every backend honours up to 64 KiB."""
+    srq: "SharedReceiveQueue | None" = None
+
+
+class Destination(NamedTuple):
+    """Where a datagram goes."""
+
+    ah: "AddressHandle"
+    qp_num: int
+    qkey: int
+
+
+class SendRequest(NamedTuple):
+    opcode: Opcode
+    sges: Sequence[Sge] = ()
+    wr_id: int = 0
+    signaled: bool = True
+    """An unsignalled request completes silently unless it fails. It may hold its place in the
+    send queue until the completion of a later request has been polled."""
+    remote_address: int = 0
+    rkey: int = 0
+    imm_data: int = 0
+    """32 bits in host order, for the WITH_IMM opcodes."""
+    compare_add: int = 0
+    swap: int = 0
+    destination: Destination | None = None
+    fence: bool = False
+    """Start only when earlier READs and atomics have completed."""
+
+
+class RecvRequest(NamedTuple):
+    sges: Sequence[Sge]
+    wr_id: int = 0
+
+
+class Completion(NamedTuple):
+    """On failure only `wr_id`, `status` and `qp_num` mean anything."""
+
+    wr_id: int
+    status: WcStatus
+    opcode: WcOpcode
+    byte_len: int = 0
+    qp_num: int = 0
+    imm_data: int | None = None
+    src_qp: int = 0
+    """Datagram receives only, like the fields after it."""
+    slid: int = 0
+    sl: int = 0
+    pkey_index: int = 0
+    has_grh: bool = False
