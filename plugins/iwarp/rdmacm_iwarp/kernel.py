@@ -1,0 +1,60 @@
+"""iWARP on a real adapter, or on Linux's siw."""
+
+import errno
+import os
+from collections.abc import Collection
+
+from rdmacm_core.kernel import KernelId, KernelTransport, Port
+from rdmacm_core.transport import Capabilities, ConnParam, EventType, IdOwner
+
+# MPA carries 255 bytes in Linux, and revision 2 takes four of them for the read depths.
+_PRIVATE_DATA = 251
+
+
+class KernelIwarp(KernelTransport):
+    title = "iWARP"
+    capabilities = Capabilities(
+        read=True,
+        write=True,
+        shared_receive_queues=True,
+        external_qp=True,
+        ipv6=True,
+        active_sends_first=True,
+        autonomous=True,
+        pins_memory=True,
+        max_connect_data=_PRIVATE_DATA,
+        max_accept_data=_PRIVATE_DATA,
+        max_reject_data=_PRIVATE_DATA,
+        max_read_depth=254,
+        max_sge=32,
+        max_read_sge=32,
+    )
+
+    def create_id(self, owner: IdOwner) -> "KernelIwarpId":
+        return KernelIwarpId(self, owner)
+
+    def claims(self, port: Port) -> bool:
+        return port.node_type == "RNIC"
+
+    def interfaces_of(self, port: Port, names: Collection[str]) -> Collection[str]:
+        # The one GID starts with the MAC address, which the port's VLANs share.
+        mac = (port.gid(0) or b"")[:6].hex(":")
+        named = port.read("gid_attrs/ndevs/0")
+        return [
+            name
+            for name in names
+            if name == named or (mac and port.read_interface(name, "address") == mac)
+        ]
+
+
+class KernelIwarpId(KernelId):
+    def explain(self, type: EventType, status: int, param: ConnParam) -> tuple[str, bool]:
+        # siw reports an application's reject as a reset. Adapters call it refused, like a closed
+        # TCP port, and then only its private data tells the two apart.
+        if status == -errno.ECONNREFUSED and not param.private_data:
+            return "nobody listens there (the TCP connection was refused)", True
+        if type is EventType.REJECTED:
+            return "the peer rejected the request, or closed the connection", False
+        if status == -errno.ETIMEDOUT:
+            return "the peer did not answer the MPA request", False
+        return os.strerror(abs(status)), False

@@ -1,0 +1,84 @@
+"""A listening socket, and the peers that have connected to it but not yet sent their request."""
+
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from rdmacm_core.transport import Address, Timer, service
+from rdmacm_iwarp.soft import mpa
+from rdmacm_iwarp.soft.sockets import FrameReader
+
+log = logging.getLogger("rdmacm.iwarp")
+
+MAX_SILENT_PEERS = 512
+"""Past this the oldest is dropped, so that peers which send nothing cannot shut others out."""
+_PAUSE = 0.1
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+OnRequest = Callable[[socket.socket, Address, bytes], None]
+
+
+class Acceptor:
+    def __init__(self, sock: socket.socket, mpa_timeout: float, on_request: OnRequest) -> None:
+        self._sock = sock
+        self._mpa_timeout = mpa_timeout
+        self._on_request = on_request
+        self._silent: dict[socket.socket, tuple[FrameReader, Timer]] = {}
+        self._pause: Timer | None = None
+        self._resume()
+
+    def close(self) -> None:
+        service.remove_reader(self._sock.fileno())
+        if self._pause:
+            self._pause.cancel()
+        for sock in list(self._silent):
+            self._drop(sock, "the listener closed")
+
+    def _resume(self) -> None:
+        service.add_reader(self._sock.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, sockaddr = self._sock.accept()
+        except OSError as error:
+            if error.errno in _OUT_OF_RESOURCES:
+                # The listener stays readable, so waiting on it would spin.
+                log.debug("cannot accept a peer for now: %s", error.strerror)
+                service.remove_reader(self._sock.fileno())
+                self._pause = service.call_later(_PAUSE, self._resume)
+            return
+        sock.setblocking(False)
+        self._await_request(sock, sockaddr)
+
+    def _await_request(self, sock: socket.socket, sockaddr: Any) -> None:
+        finished = False
+
+        def done(outcome: bytes | Exception) -> None:
+            nonlocal finished
+            finished = True
+            if waiting := self._silent.pop(sock, None):
+                waiting[1].cancel()
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                self._on_request(sock, Address.from_sockaddr(sockaddr), outcome)
+            except (EOFError, OSError, mpa.MpaError) as error:
+                log.debug("dropping the peer at %s: %r", sockaddr[0], error)
+                sock.close()
+
+        reader = FrameReader(sock, False, done)
+        reader.read()
+        if not finished:
+            if len(self._silent) >= MAX_SILENT_PEERS:
+                self._drop(next(iter(self._silent)), "too many peers are silent")
+            expire = service.call_later(self._mpa_timeout, lambda: self._drop(sock, "timed out"))
+            self._silent[sock] = reader, expire
+
+    def _drop(self, sock: socket.socket, why: str) -> None:
+        log.debug("dropping a peer that sent no MPA request: %s", why)
+        reader, timer = self._silent.pop(sock)
+        reader.cancel()
+        timer.cancel()
+        sock.close()

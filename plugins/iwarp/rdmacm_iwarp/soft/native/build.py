@@ -1,0 +1,19 @@
+"""Describes the extension `rdmacm_iwarp.soft._native` to cffi."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+HERE = Path("plugins/iwarp/rdmacm_iwarp/soft/native")
+CORE = Path("rdmacm_core/soft/native")
+
+ffi = FFI()
+ffi.cdef((HERE / "calls.h").read_text())
+ffi.set_source(
+    "rdmacm_iwarp.soft._native",
+    '#include "iwarp.h"',
+    sources=sorted(map(str, HERE.glob("*.c"))),
+    depends=sorted(map(str, [*HERE.glob("*.h"), CORE / "soft.h"])),
+    include_dirs=[str(HERE), str(CORE)],
+    extra_compile_args=["-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
+)

@@ -1,0 +1,210 @@
+/* MPA on the way in: finds FPDUs in the stream and checks their CRCs.
+ *
+ * An FPDU that is whole in the stage is verified before anything is believed. A large one goes
+ * from the socket straight to its checked destination, and counts only once its CRC is right.
+ */
+#include "iwarp.h"
+
+#include <errno.h>
+#include <sys/socket.h>
+
+enum {
+    STAGED_WHOLE = 8192,          /* FPDUs up to this size wait in the stage until they are whole */
+    BYTES_PER_CALL = 2048 * 1024, /* then others get a turn at the lock */
+};
+
+static uint32_t staged(const struct iwarp *conn)
+{
+    return conn->staged_end - conn->staged_at;
+}
+
+static bool crc_matches(const struct iwarp *conn, uint32_t crc, const uint8_t *rest, uint32_t size)
+{
+    uint32_t sent;
+
+    if (!conn->terms.crc)
+        return true;
+    memcpy(&sent, rest + size, 4);
+    return le32toh(sent) == ~crc32c(crc, rest, size);
+}
+
+/* Copy as much of the active segment's payload as the stage has. */
+static enum fault place_staged(struct iwarp *conn, bool sum)
+{
+    struct segment *segment = &conn->segment;
+    struct iovec pieces[SOFT_MAX_SGE];
+    int count = 0;
+
+    if (segment->placed == segment->size || !staged(conn))
+        return NO_FAULT;
+    soft->pd_hold(conn->qp->pd);
+    enum fault fault = segment_map(conn, pieces, &count);
+    for (int i = 0; !fault && i < count; i++) {
+        size_t size = smaller(pieces[i].iov_len, staged(conn));
+
+        memcpy(pieces[i].iov_base, conn->stage + conn->staged_at, size);
+        if (sum)
+            segment->crc = crc32c(segment->crc, conn->stage + conn->staged_at, size);
+        conn->staged_at += size;
+        segment->placed += size;
+    }
+    soft->pd_release(conn->qp->pd);
+    return fault;
+}
+
+static enum fault begin_segment(struct iwarp *conn, const uint8_t *fpdu)
+{
+    uint32_t size = header_size(fpdu);
+
+    conn->segment = (struct segment){.size = 2 + get16(fpdu) - size};
+    memcpy(conn->segment.header, fpdu, size);
+    conn->staged_at += size;
+    conn->heard = true;
+    return segment_check(conn);
+}
+
+static bool is_control(const uint8_t *fpdu)
+{
+    return opcode_of(fpdu) == RDMAP_READ_REQUEST || opcode_of(fpdu) == RDMAP_TERMINATE;
+}
+
+static void take_whole(struct iwarp *conn, const uint8_t *fpdu)
+{
+    uint32_t size = fpdu_size(fpdu), next = conn->staged_at + size;
+
+    if (!crc_matches(conn, ~0u, fpdu, size - 4)) {
+        iwarp_terminate(conn, FAULT_CRC, NULL);
+        return;
+    }
+    enum fault fault = begin_segment(conn, fpdu);
+    if (!fault && is_control(fpdu))
+        fault = segment_control(conn, fpdu + UNTAGGED_HEADER);
+    else if (!fault && !(fault = place_staged(conn, false)))
+        segment_finish(conn);
+    if (fault)
+        iwarp_terminate(conn, fault, fpdu);
+    conn->staged_at = next;
+}
+
+/* Both return whether they got anywhere. */
+static bool start_frame(struct iwarp *conn)
+{
+    const uint8_t *fpdu = conn->stage + conn->staged_at;
+
+    if (staged(conn) < 3)
+        return false;
+    if (2 + get16(fpdu) < header_size(fpdu)) {
+        iwarp_terminate(conn, FAULT_LENGTH, NULL);
+    } else if (staged(conn) >= fpdu_size(fpdu)) {
+        take_whole(conn, fpdu);
+    } else if (fpdu_size(fpdu) <= STAGED_WHOLE || staged(conn) < UNTAGGED_HEADER) {
+        return false;
+    } else {
+        enum fault fault = is_control(fpdu) ? FAULT_TOO_LONG : begin_segment(conn, fpdu);
+
+        if (fault)
+            iwarp_terminate(conn, fault, fpdu);
+        conn->segment.active = true;
+        conn->segment.crc = crc32c(~0u, fpdu, header_size(fpdu));
+    }
+    return true;
+}
+
+static bool continue_frame(struct iwarp *conn)
+{
+    struct segment *segment = &conn->segment;
+    uint32_t padding = padding_of(segment->header);
+    enum fault fault = place_staged(conn, conn->terms.crc);
+
+    if (fault) {
+        iwarp_terminate(conn, fault, segment->header);
+    } else if (segment->placed < segment->size || staged(conn) < padding + 4) {
+        return false;
+    } else if (!crc_matches(conn, segment->crc, conn->stage + conn->staged_at, padding)) {
+        iwarp_terminate(conn, FAULT_CRC, NULL);
+    } else {
+        conn->staged_at += padding + 4;
+        segment->active = false;
+        segment_finish(conn);
+    }
+    return true;
+}
+
+static void note_placed(struct iwarp *conn, const struct iovec *piece, size_t size)
+{
+    conn->segment.placed += size;
+    for (; size && conn->terms.crc; piece++) {
+        size_t part = smaller(piece->iov_len, size);
+
+        conn->segment.crc = crc32c(conn->segment.crc, piece->iov_base, part);
+        size -= part;
+    }
+}
+
+/* One read: the rest of the active payload to its place, and what follows to the stage.
+ * Returns the size or a negative errno, and sets *drained if the socket had no more. */
+static ssize_t read_more(struct iwarp *conn, bool *drained, enum fault *fault)
+{
+    const struct segment *segment = &conn->segment;
+    uint32_t direct = segment->active ? segment->size - segment->placed : 0;
+    struct iovec pieces[SOFT_MAX_SGE + 1];
+    ssize_t size = 0;
+    int count = 0;
+
+    memmove(conn->stage, conn->stage + conn->staged_at, staged(conn));
+    conn->staged_end = staged(conn);
+    conn->staged_at = 0;
+    size_t room = STAGE_SIZE - conn->staged_end;
+    if (direct) {
+        /* More of the message follows, which should go to its own place too. */
+        if (!(segment->header[2] & DDP_LAST))
+            room = padding_of(segment->header) + 4 + UNTAGGED_HEADER;
+        soft->pd_hold(conn->qp->pd);
+        *fault = segment_map(conn, pieces, &count);
+    }
+    if (!*fault) {
+        struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count + 1};
+
+        pieces[count] = (struct iovec){conn->stage + conn->staged_end, room};
+        size = direct ? recvmsg(conn->fd, &message, MSG_DONTWAIT)
+                      : recv(conn->fd, pieces->iov_base, room, MSG_DONTWAIT);
+        size = size < 0 ? -errno : size;
+    }
+    if (size > 0) {
+        if (conn->traced)
+            iwarp_trace_received(conn, pieces, size);
+        note_placed(conn, pieces, smaller(size, direct));
+        conn->staged_end += size - smaller(size, direct);
+    }
+    if (direct)
+        soft->pd_release(conn->qp->pd);
+    *drained = size < (ssize_t)(direct + room);
+    return size;
+}
+
+bool iwarp_receive(struct iwarp *conn)
+{
+    bool drained = false;
+    size_t total = 0;
+    uint32_t msn = conn->send_msn;
+
+    /* Stop at a SEND, which may tell its receiver of a better place for what follows. */
+    while (conn->fd >= 0 && !drained && total < BYTES_PER_CALL && conn->send_msn == msn) {
+        enum fault fault = NO_FAULT;
+        ssize_t size = read_more(conn, &drained, &fault);
+
+        if (size == -EAGAIN || size == -EINTR)
+            break;
+        if (fault)
+            iwarp_terminate(conn, fault, conn->segment.header);
+        else if (size < 0)
+            iwarp_end(conn, ENDED_SOCKET_ERROR, -size);
+        else if (!size)
+            iwarp_end(conn, conn->segment.active || staged(conn) ? ENDED_IN_MESSAGE : ENDED_BY_PEER,
+                      0);
+        total += size > 0 ? size : 1;
+        while (conn->fd >= 0 && (conn->segment.active ? continue_frame : start_frame)(conn))
+            ;
+    }
+    return total > 0;
+}

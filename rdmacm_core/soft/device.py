@@ -1,0 +1,88 @@
+"""Devices, protection domains and regions of the soft backends."""
+
+from typing import Any
+
+from rdmacm_core.errors import InvalidArgument, InvalidState
+from rdmacm_core.soft._native import ffi, lib
+from rdmacm_core.soft.completion import SoftCompletionQueue
+from rdmacm_core.soft.handles import created, failure
+from rdmacm_core.soft.queues import SoftSharedReceiveQueue
+from rdmacm_core.verbs import Access, Capabilities, Device, MemoryRegion, ProtectionDomain
+from rdmacm_core.verbs.buffers import address_of
+
+
+class SoftRegion(MemoryRegion):
+    def __init__(self, pd: "SoftDomain", view: memoryview, access: Access) -> None:
+        self._registration: list[Any] = []
+        super().__init__(view, access)
+        key = lib.soft_pd_register(pd.native, self.address, self.length, access)
+        if key < 0:
+            raise failure(key, "protection domain")
+        self.lkey = self.rkey = key
+        self._pd = pd
+        # A list, so that of two threads that close at once only one can take it.
+        self._registration.append(pd.native)
+        pd._regions.add(self)
+
+    def move(self, view: memoryview, *, written_only: bool = False) -> None:
+        if len(view) > self.length or view.readonly:
+            raise InvalidArgument(f"a region moves to at most {self.length} writable bytes")
+        if not self._registration or lib.soft_pd_move(
+            self._pd.native, self.lkey, address_of(view), len(view), written_only
+        ):
+            raise InvalidState("the region is closed, or was inherited through fork")
+        self.view, self.length = view, len(view)
+
+    def close(self, revoke: Any = lib.soft_pd_revoke) -> None:
+        try:
+            native = self._registration.pop()
+        except IndexError:
+            return
+        revoke(native, self.lkey)
+        self._pd._regions.discard(self)
+        super().close()
+
+    __del__ = close
+
+
+class SoftDomain(ProtectionDomain):
+    """Its keys are 32 random bits. Closing it revokes them all."""
+
+    native: Any = ffi.NULL
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.native = created(lib.soft_pd_create(), "protection domain")
+        self._regions: set[SoftRegion] = set()
+
+    def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
+        return SoftRegion(self, view, access)
+
+    def create_srq(self, max_wr: int = 256, max_sge: int = 1) -> SoftSharedReceiveQueue:
+        self.device.capabilities.require("shared_receive_queues", self.device.name)
+        return SoftSharedReceiveQueue(self, max_wr, max_sge)
+
+    def close(self) -> None:
+        lib.soft_pd_close(self.native)
+        for region in list(self._regions):
+            region.close()
+
+    def __del__(self, put: Any = lib.soft_pd_put, null: Any = ffi.NULL) -> None:
+        native, self.native = self.native, null
+        put(native)
+
+
+class SoftDevice(Device):
+    pd_class: type[SoftDomain] = SoftDomain
+
+    def __init__(self, name: str, capabilities: Capabilities) -> None:
+        self.name = name
+        self.capabilities = capabilities
+
+    def alloc_pd(self) -> SoftDomain:
+        return self.pd_class(self)
+
+    def create_cq(self, depth: int = 256) -> SoftCompletionQueue:
+        if depth < 1:
+            raise InvalidArgument(f"a completion queue's depth must be at least 1, not {depth}")
+        return SoftCompletionQueue()

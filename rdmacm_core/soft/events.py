@@ -1,0 +1,52 @@
+"""Hands the events that engines raise to their queue pairs, on the service."""
+
+import itertools
+import os
+import weakref
+from typing import Protocol
+
+from rdmacm_core.runtime.service import service
+from rdmacm_core.soft._native import ffi, lib
+
+
+class Listener(Protocol):
+    def on_event(self, code: int, detail: int) -> None: ...
+
+
+class _Events:
+    """Holds a descriptor while any soft queue pair is open. Guarded by the service lock."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count(1)
+        self._listeners: dict[int, weakref.ref[Listener]] = {}
+        self._bell = -1
+        self._event = ffi.new("uint64_t[3]")
+        os.register_at_fork(after_in_child=self._listeners.clear)
+
+    def subscribe(self, listener: Listener) -> int:
+        if not self._listeners:
+            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            try:
+                service.add_reader(self._bell, self._deliver)
+            except BaseException:
+                os.close(self._bell)
+                raise
+            lib.soft_events_ring(self._bell)
+        serial = next(self._serials)
+        self._listeners[serial] = weakref.ref(listener)
+        return serial
+
+    def unsubscribe(self, serial: int) -> None:
+        if self._listeners.pop(serial, None) and not self._listeners:
+            lib.soft_events_ring(-1)
+            service.remove_reader(self._bell)
+            os.close(self._bell)
+
+    def _deliver(self) -> None:
+        while lib.soft_events_take(self._event):
+            serial, code, detail = self._event
+            if (reference := self._listeners.get(serial)) and (listener := reference()):
+                listener.on_event(code, detail)
+
+
+events = _Events()
