@@ -1,0 +1,173 @@
+"""The completion queue of a kernel device. native/poll.c does the polling and the waiting."""
+
+import errno
+import functools
+import os
+import select
+import struct
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from socket import ntohl
+from typing import TYPE_CHECKING, Any
+
+from rdmacm_core.errors import InvalidArgument, RdmaOSError
+from rdmacm_core.kernel._native import ffi, lib
+from rdmacm_core.kernel.handles import Handle, Owner
+from rdmacm_core.kernel.library import check_range, failure, pinning_failure
+from rdmacm_core.verbs import Completion, CompletionQueue, QpState, WcOpcode, WcStatus
+
+if TYPE_CHECKING:
+    from rdmacm_core.kernel.device import KernelDevice
+
+WC = struct.Struct("=QII4x5IHHB3x")  # struct ibv_wc
+_BATCH = 64
+_STATUSES = {status.value: status for status in WcStatus}
+_OPCODES = {opcode.value: opcode for opcode in WcOpcode}
+_GRH, _WITH_IMM = lib.IBV_WC_GRH, lib.IBV_WC_WITH_IMM
+# A signal that lands on another thread does not end our sleep, so look up now and then.
+_LONGEST_SLEEP = 0.5
+
+_new = tuple.__new__
+_poll = lib.kernel_cq_poll
+_spare_batches: list[tuple[Any, Any]] = []
+
+
+class KernelCompletionQueue(Owner, CompletionQueue):
+    """One `poll` returns at most 64 completions."""
+
+    outlived_a_qp = False
+    """If so, a completion's QP number may by now be another QP's."""
+    _bell = -1
+
+    def __init__(self, device: "KernelDevice", depth: int) -> None:
+        check_range("a completion queue's depth", depth, 1, device.attr.max_cqe, device.name)
+        verbs = device.verbs
+        self._flushed: deque[Completion] = deque()
+        self._epoll: select.epoll | None = None
+        self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs})
+        if not (channel := verbs.ibv_create_comp_channel(device.context)):
+            raise failure(f"create a completion channel on {device.name}")
+        native.channel = channel
+        events = Handle(device, "completion channel", channel, verbs.ibv_destroy_comp_channel, ())
+        try:
+            os.set_blocking(channel.fd, False)
+            native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, 0)
+            if not native.cq:
+                raise pinning_failure(f"create a completion queue of {depth} on {device.name}")
+            self.handle = Handle(
+                device, "completion queue", native.cq, verbs.ibv_destroy_cq, (events,)
+            )
+        finally:
+            events.close()
+        # The bell outlives a removed device, so that `fileno` stays valid until `close`.
+        self._bell = native.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        lib.kernel_attach(ffi.addressof(native, "guard"))
+        self.handle.on_close = functools.partial(lib.kernel_cq_detach, native)
+
+    def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
+        return self._take(max_entries, timeout is None or timeout > 0, timeout)
+
+    def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
+        return self._take(max_entries, True, 0)
+
+    def _take(self, most: int, spin: bool, timeout: float | None) -> list[Completion]:
+        if not 0 < most <= _BATCH:
+            if most <= 0:
+                raise InvalidArgument(f"max_entries must be at least 1, not {most}")
+            most = _BATCH
+        try:
+            out, view = batch = _spare_batches.pop()
+        except IndexError:
+            out = ffi.new("struct ibv_wc[]", _BATCH)
+            out, view = batch = out, memoryview(ffi.buffer(out))
+        count = _poll(self._native, out, most, spin)
+        if count < 0:
+            raise self._failure(count)
+        if not count and spin and timeout != 0:
+            count = self._sleep(out, most, timeout)
+        found = []
+        for wr_id, status, opcode, size, imm, qp_num, src, flags, pkey, slid, sl in WC.iter_unpack(
+            view[: count * 48]
+        ):
+            if status:
+                found.append(self._failed(wr_id, status, qp_num))
+                continue
+            imm = ntohl(imm) if flags & _WITH_IMM else None
+            # fmt: off
+            found.append(_new(Completion, (
+                wr_id, _STATUSES[0], _OPCODES[opcode], size, qp_num, imm, src, slid, sl, pkey,
+                flags & _GRH != 0,
+            )))
+            # fmt: on
+        _spare_batches.append(batch)
+        return self._take_flushed(most) if self._flushed and not found else found
+
+    def _sleep(self, out: Any, most: int, timeout: float | None) -> int:
+        remaining = _LONGEST_SLEEP if timeout is None else timeout
+        deadline = time.monotonic() + remaining
+        while remaining > 0:
+            count = lib.kernel_cq_sleep(self._native, out, most, min(remaining, _LONGEST_SLEEP))
+            if count > 0:
+                return count
+            if -count in (errno.EINTR, errno.EAGAIN) or (count and self._closed):
+                break
+            if count:
+                raise self._failure(count)
+            if timeout is not None:
+                remaining = deadline - time.monotonic()
+        return 0
+
+    def _failed(self, wr_id: int, code: int, qp_num: int) -> Completion:
+        status = _STATUSES.get(code, WcStatus.GENERAL_ERR)
+        qp = self.handle.device.queue_pairs.get(qp_num)
+        if qp and self in qp.init[:2]:
+            with suppress(RdmaOSError):  # It may be closed.
+                if not self.outlived_a_qp or qp.state is QpState.ERR:
+                    qp.note_failure(status)
+        return Completion(wr_id, status, WcOpcode.SEND, 0, qp_num)
+
+    def flush(self, wr_ids: Iterable[int], qp_num: int) -> None:
+        """Complete requests that the provider would lose. They follow all that it holds."""
+        flushed = WcStatus.WR_FLUSH_ERR, WcOpcode.SEND, 0, qp_num
+        with self.handle.device.lock:
+            self._flushed.extend(Completion(wr_id, *flushed) for wr_id in wr_ids)
+            lib.kernel_cq_set_backlog(self._native, bool(self._flushed))
+
+    def _take_flushed(self, most: int) -> list[Completion]:
+        with self.handle.device.lock:
+            found = [self._flushed.popleft() for _ in range(min(most, len(self._flushed)))]
+            lib.kernel_cq_set_backlog(self._native, bool(self._flushed))
+        return found
+
+    def wake(self) -> None:
+        lib.kernel_cq_wake(self._native)
+
+    def fileno(self) -> int:
+        device = self.handle.device
+        if self._closed or device.inherited:
+            raise self.handle.unusable()
+        with device.lock:
+            if self._epoll is None:
+                self._epoll = select.epoll()
+                self._epoll.register(self._bell, select.EPOLLIN)
+                if not self.handle.closed:
+                    self._epoll.register(self._native.channel.fd, select.EPOLLIN)
+            return self._epoll.fileno()
+
+    def arm(self) -> None:
+        if result := lib.kernel_cq_arm(self._native):
+            raise self._failure(result)
+
+    def _failure(self, result: int) -> RdmaOSError:
+        if -result in (errno.EBADF, errno.ECHILD):
+            return self.handle.unusable()
+        return failure(f"poll a completion queue of {self.handle.device.name}", result)
+
+    def close(self) -> None:
+        super().close()
+        if (bell := self.__dict__.pop("_bell", None)) is not None:  # Atomic, so it closes once.
+            os.close(bell)
+        if self._epoll:
+            self._epoll.close()

@@ -1,0 +1,179 @@
+"""An open adapter: its limits, its objects, and letting go of it when it is removed."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rdmacm_core.cm.events import EventType, PortSpace
+from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
+from rdmacm_core.kernel._native import ffi, lib
+from rdmacm_core.kernel.channel import CmEvent, RawId
+from rdmacm_core.kernel.completions import KernelCompletionQueue
+from rdmacm_core.kernel.handles import Handle
+from rdmacm_core.kernel.library import failure, libraries
+from rdmacm_core.kernel.memory import KernelDomain
+from rdmacm_core.kernel.queues import KernelQueuePair
+from rdmacm_core.runtime.service import Timer, service
+from rdmacm_core.runtime.workers import LINGER
+from rdmacm_core.verbs import Capabilities, Device
+
+_SIW_VENDOR = 0x626D74
+_DEEPEST_READS = 254  # To librdmacm, 255 means "the most".
+
+_devices: dict[tuple[Any, str], "KernelDevice"] = {}
+os.register_at_fork(after_in_child=_devices.clear)
+
+
+def query(verbs: Any, context: Any, port: int) -> tuple[Any, Any]:
+    """The attributes of a device, and of one of its ports."""
+    attr, port_attr = ffi.new("struct ibv_device_attr *"), ffi.new("struct ibv_port_attr *")
+    code = verbs.ibv_query_device(context, attr) or verbs.ibv_query_port(context, port, port_attr)
+    if code:
+        raise failure("query the device", code)
+    return attr, port_attr
+
+
+def capabilities_of(most: Capabilities, attr: Any, port_attr: Any) -> Capabilities:
+    """What a transport can do at most, cut down to what one device reports."""
+    read_depth = min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, _DEEPEST_READS)
+    max_sge = min(attr.max_sge, lib.KERNEL_MAX_SGE)
+    return replace(
+        most,
+        read=most.read and read_depth > 0,
+        atomics=most.atomics and attr.atomic_cap != lib.IBV_ATOMIC_NONE,
+        shared_receive_queues=most.shared_receive_queues and attr.max_srq > 0,
+        datagrams=most.datagrams and attr.max_ah > 0,
+        multicast=most.multicast and attr.max_mcast_grp > 0,
+        max_read_depth=read_depth,
+        max_sge=max_sge,
+        max_read_sge=min(max(attr.max_sge_rd, 1), max_sge),
+        max_queue_depth=min(attr.max_qp_wr, most.max_queue_depth),
+        max_transfer_size=min(port_attr.max_msg_sz or 1 << 31, most.max_transfer_size),
+    )
+
+
+def device_of(raw: RawId, most: Capabilities, iwarp: bool) -> "KernelDevice":
+    key = raw.pointer.verbs, raw.device_name
+    if key not in _devices:
+        _devices[key] = KernelDevice(raw, most, iwarp)
+    return _devices[key]
+
+
+class KernelDevice(Device):
+    """librdmacm owns the context, and only an id keeps it valid or hears of its removal.
+
+    So while anything uses the device we keep one more id bound to it, the anchor. `service.lock`
+    guards the anchor and `users`; `lock` guards the handles, and is taken second.
+    """
+
+    def __init__(self, raw: RawId, most: Capabilities, iwarp: bool) -> None:
+        self.name = raw.device_name
+        self.verbs = libraries().verbs
+        self.context = raw.pointer.verbs
+        self.attr, port_attr = query(self.verbs, self.context, raw.pointer.port_num)
+        self.capabilities = capabilities_of(most, self.attr, port_attr)
+        self.iwarp = iwarp
+        self.siw = iwarp and self.attr.vendor_id == _SIW_VENDOR
+        self.inline_size: int | None = None
+        """Verbs has no query for it, so the first QP that needs it finds out."""
+        self.removed = False
+        self.lock = threading.RLock()
+        self.handles: dict[Handle, None] = {}
+        self.queue_pairs = weakref.WeakValueDictionary[int, KernelQueuePair]()
+        self._users: dict[Callable[[], None], None] = {}
+        self._generation = service.generation
+        self._anchor: RawId | None = None
+        self._anchor_address = b""
+        self._linger: Timer | None = None
+
+    @property
+    def inherited(self) -> bool:
+        return self._generation != service.generation
+
+    def alloc_pd(self) -> KernelDomain:
+        with service.lock:
+            self._hold()
+            return KernelDomain(self)
+
+    def create_cq(self, depth: int = 256) -> KernelCompletionQueue:
+        with service.lock:
+            self._hold()
+            return KernelCompletionQueue(self, depth)
+
+    def active_mtu(self, port: int) -> int:
+        attr = ffi.new("struct ibv_port_attr *")
+        if code := self.verbs.ibv_query_port(self.context, port, attr):
+            raise failure(f"query port {port} of {self.name}", code)
+        return int(attr.active_mtu)
+
+    def add_user(self, on_removal: Callable[[], None], anchor_address: Callable[[], bytes]) -> None:
+        """Count an id in. `anchor_address` gives its local address, in the IB port space."""
+        if self._anchor is None:
+            self._anchor_address = anchor_address()
+            self._hold()
+        self._users[on_removal] = None
+
+    def remove_user(self, on_removal: Callable[[], None]) -> None:
+        self._users.pop(on_removal, None)
+        self._look_later()
+
+    def forget(self, handle: Handle) -> None:
+        with self.lock:
+            del self.handles[handle]
+        if not self.handles and not self._users:
+            service.call_soon(self._look_later)  # Our caller may hold a lock that comes second.
+
+    def remove(self) -> None:
+        """The kernel waits for us to close the device, so do not wait for the application."""
+        with self.lock:
+            if self.removed:
+                return
+            self.removed = True
+            handles = list(self.handles)
+        _devices.pop((self.context, self.name), None)
+        for on_removal in list(self._users):
+            on_removal()
+        for handle in reversed(handles):
+            handle.close()
+        self._look_later()
+
+    def _hold(self) -> None:
+        if self.inherited:
+            raise InvalidState(f"device {self.name} was inherited through fork; make a new id")
+        if self.removed:
+            raise DeviceRemoved(f"device {self.name} was removed")
+        if self._anchor is None:
+            anchor = RawId.create(PortSpace.IB, self._on_anchor_event)
+            try:
+                anchor.bind(self._anchor_address)
+                if anchor.pointer.verbs != self.context:
+                    raise DeviceRemoved("its address is now another device's")
+            except RdmaOSError as error:
+                anchor.close()
+                raise DeviceRemoved(f"device {self.name} is gone: {error}") from error
+            self._anchor = anchor
+            self._look_later()
+
+    def _on_anchor_event(self, event: CmEvent) -> None:
+        if event.type is EventType.DEVICE_REMOVAL:
+            self.remove()
+
+    def _look_later(self) -> None:
+        if self._anchor and not self._linger and not self._users and not self.handles:
+            self._linger = service.call_later(LINGER, self._let_go_if_idle)
+
+    def _let_go_if_idle(self) -> None:
+        self._linger = None
+        if self._anchor is None or self._users or self.handles:
+            return
+        if self.removed:
+            # librdmacm closes a dead device only when it next lists devices, and never the last
+            # one. Replace its descriptors, which it may still close, and the kernel can go on.
+            with open(os.devnull, "rb") as nothing:
+                for fd in self.context.cmd_fd, self.context.async_fd:
+                    os.dup2(nothing.fileno(), fd, inheritable=False)
+        anchor, self._anchor = self._anchor, None
+        anchor.close()
