@@ -1,0 +1,363 @@
+/* The RC responder: it executes requests in order, once each, and answers in the same order.
+ *
+ * A key is checked again for every packet, so closing a region stops a transfer at once. Packets
+ * that ask for an ACK share one at the end of their batch, and the others one after ACK_DELAY.
+ */
+#include "engine.h"
+
+#define ACK_DELAY (4 * MILLISECOND)
+#define ANSWER_BURST 64 /* packets of READ responses at a time, so that other QPs get a turn */
+#define MAX_MESSAGE (1u << 31)
+
+static const char BAD_ACCESS[] = "the peer used a wrong key or range, or lacks the permission";
+
+static void send_syndrome(struct ib_qp *qp, uint8_t syndrome, uint32_t psn)
+{
+    struct ib_packet packet = {
+        .opcode = OP_ACK, .psn = psn, .syndrome = syndrome, .msn = qp->responder.msn};
+    ib_qp_send(qp, &packet, NULL, 0);
+}
+
+static bool is_answering(const struct responder *r)
+{
+    return r->answers_done != r->answers_begun;
+}
+
+/* An ACK or NAK that overtook a READ's response would make the requester think that lost. */
+void ib_responder_flush(struct ib_qp *qp)
+{
+    struct responder *r = &qp->responder;
+    if (!r->owed || is_answering(r) || qp->failure)
+        return;
+    send_syndrome(qp, r->owed, r->expected - (r->owed == ACK_WITHOUT_CREDITS));
+    r->owed = r->ack_at = 0;
+}
+
+/* A NAK that is already owed acknowledges as much as an ACK would. */
+void ib_responder_acknowledge(struct ib_qp *qp)
+{
+    if (!qp->responder.owed)
+        qp->responder.owed = ACK_WITHOUT_CREDITS;
+    if (!qp->owing) {
+        qp->owing = true;
+        qp->next_owing = qp->adapter->owing;
+        qp->adapter->owing = qp;
+    }
+}
+
+/* Have the requester go back to the expected PSN, and ignore what it sends until it has. */
+static void ask_again(struct ib_qp *qp, uint8_t syndrome)
+{
+    qp->responder.owed = syndrome;
+    qp->responder.refusing = true;
+    ib_responder_acknowledge(qp);
+}
+
+/* This and the functions that execute a request return whether it was executed. */
+static bool refuse(struct ib_qp *qp, uint8_t syndrome, uint32_t psn, const char *why)
+{
+    drop(qp->adapter, IB_DROPPED_REFUSED);
+    send_syndrome(qp, syndrome, psn);
+    ib_qp_fail(qp, why);
+    return false;
+}
+
+static bool not_ready(struct ib_qp *qp)
+{
+    drop(qp->adapter, IB_DROPPED_NO_RECEIVE);
+    ask_again(qp, KIND_RNR | qp->responder.min_rnr_timer);
+    return false;
+}
+
+static bool permits(struct ib_qp *qp, uint32_t rkey, uint64_t address, uint32_t length,
+                    enum soft_access access)
+{
+    const struct soft_api *core = qp->adapter->core;
+    core->pd_hold(qp->core->pd);
+    enum soft_fault fault = core->resolve(qp->core->pd, rkey, address, length, access, NULL);
+    core->pd_release(qp->core->pd);
+    return !fault;
+}
+
+static bool send_read_response(struct ib_qp *qp, struct answer *answer)
+{
+    const struct soft_api *core = qp->adapter->core;
+    struct iovec data = {.iov_len = LESSER(qp->mtu, answer->remaining)};
+    bool last = data.iov_len == answer->remaining;
+    struct ib_packet packet = {
+        .opcode = answer->begun ? (last ? OP_READ_LAST : OP_READ_MIDDLE)
+                                : (last ? OP_READ_ONLY : OP_READ_FIRST),
+        .psn = answer->psn,
+        .syndrome = ACK_WITHOUT_CREDITS,
+        .msn = qp->responder.msn,
+        .length = data.iov_len,
+    };
+    core->pd_hold(qp->core->pd);
+    enum soft_fault fault = core->resolve(qp->core->pd, answer->rkey, answer->address_or_original,
+                                          data.iov_len, SOFT_REMOTE_READ, &data.iov_base);
+    if (!fault)
+        ib_qp_send(qp, &packet, &data, 1);
+    core->pd_release(qp->core->pd);
+    if (fault)
+        return refuse(qp, NAK_ACCESS, answer->psn, BAD_ACCESS);
+    answer->begun = true;
+    answer->psn++;
+    answer->address_or_original += data.iov_len;
+    answer->remaining -= data.iov_len;
+    return true;
+}
+
+static void send_answers(struct ib_qp *qp)
+{
+    struct responder *r = &qp->responder;
+    for (int sent = 0; sent < ANSWER_BURST && is_answering(r); sent++) {
+        struct answer *answer = &r->answers[r->answers_done % MAX_READS];
+        if (answer->atomic) {
+            struct ib_packet packet = {
+                .opcode = OP_ATOMIC_ACK,
+                .psn = answer->psn,
+                .syndrome = ACK_WITHOUT_CREDITS,
+                .msn = r->msn,
+                .original = answer->address_or_original,
+            };
+            ib_qp_send(qp, &packet, NULL, 0);
+        } else if (!send_read_response(qp, answer)) {
+            return;
+        }
+        r->answers_done += !answer->remaining;
+    }
+    if (is_answering(r))
+        ib_wake_at(qp, qp->adapter->now);
+}
+
+static void queue_answer(struct ib_qp *qp, struct answer answer)
+{
+    struct responder *r = &qp->responder;
+    bool waiting = is_answering(r);
+    r->answers[r->answers_begun++ % MAX_READS] = answer;
+    if (!waiting)
+        send_answers(qp);
+}
+
+static struct answer read_answer(const struct ib_packet *packet, uint32_t psn)
+{
+    return (struct answer){packet->address, psn, packet->rkey, packet->dma_length, false, false};
+}
+
+static void complete(struct ib_qp *qp, const struct ib_packet *packet, uint32_t opcode,
+                     enum soft_status status)
+{
+    struct soft_wc wc = {
+        .status = status,
+        .opcode = opcode,
+        .byte_len = qp->responder.placed,
+        .flags = ib_traits[packet->opcode] & HAS_IMMEDIATE ? SOFT_WC_WITH_IMM : 0,
+        .imm_data = packet->immediate,
+    };
+    qp->adapter->core->complete_recv(qp->core, &wc);
+}
+
+static bool execute_send(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+{
+    struct responder *r = &qp->responder;
+    const struct soft_wr *wr = qp->adapter->core->claim_recv(qp->core);
+    if (!wr)
+        return not_ready(qp);
+    if (packet->length > wr->length - r->placed) {
+        complete(qp, packet, SOFT_WC_RECV, SOFT_LOC_LEN_ERR);
+        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
+                      "a message was longer than its receive");
+    }
+    if (!ib_qp_place(qp, wr, r->placed, packet->payload, packet->length)) {
+        complete(qp, packet, SOFT_WC_RECV, SOFT_LOC_PROT_ERR);
+        return refuse(
+            qp, NAK_OPERATION, r->expected,
+            "a receive's buffer is outside its region, or the region is closed or read-only");
+    }
+    r->placed += packet->length;
+    if (traits & IS_LAST)
+        complete(qp, packet, SOFT_WC_RECV, SOFT_SUCCESS);
+    return true;
+}
+
+static bool execute_write(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+{
+    const struct soft_api *core = qp->adapter->core;
+    struct responder *r = &qp->responder;
+    if (traits & IS_FIRST) {
+        r->address = packet->address;
+        r->rkey = packet->rkey;
+        r->total = packet->dma_length;
+        if (!permits(qp, r->rkey, r->address, r->total, SOFT_REMOTE_WRITE))
+            return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+    }
+    uint32_t remaining = r->total - r->placed;
+    if (traits & IS_LAST ? packet->length != remaining : packet->length >= remaining)
+        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
+                      "the peer's WRITE is not as long as it said");
+    if (traits & HAS_IMMEDIATE && !core->claim_recv(qp->core))
+        return not_ready(qp);
+
+    void *memory;
+    core->pd_hold(qp->core->pd);
+    enum soft_fault fault = core->resolve(qp->core->pd, r->rkey, r->address + r->placed,
+                                          packet->length, SOFT_REMOTE_WRITE, &memory);
+    if (!fault && packet->length)
+        memcpy(memory, packet->payload, packet->length);
+    core->pd_release(qp->core->pd);
+    if (fault)
+        return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+    r->placed += packet->length;
+    if (traits & HAS_IMMEDIATE)
+        complete(qp, packet, SOFT_WC_RECV_WRITE_WITH_IMM, SOFT_SUCCESS);
+    return true;
+}
+
+static bool execute_atomic(struct ib_qp *qp, const struct ib_packet *packet, uint64_t *original)
+{
+    const struct soft_api *core = qp->adapter->core;
+    struct responder *r = &qp->responder;
+    void *memory = NULL;
+    core->pd_hold(qp->core->pd);
+    enum soft_fault fault =
+        core->resolve(qp->core->pd, packet->rkey, packet->address, 8, SOFT_REMOTE_ATOMIC, &memory);
+    bool aligned = !((packet->address | (uintptr_t)memory) % 8);
+    *original = packet->compare;
+    if (!fault && aligned && packet->opcode == OP_FETCH_ADD)
+        *original = atomic_fetch_add((_Atomic uint64_t *)memory, packet->swap_add);
+    else if (!fault && aligned)
+        atomic_compare_exchange_strong((_Atomic uint64_t *)memory, original, packet->swap_add);
+    core->pd_release(qp->core->pd);
+    if (fault)
+        return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+    if (!aligned)
+        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
+                      "the peer's atomic is not aligned to 8 bytes");
+    r->atomics[r->atomics_done % MAX_READS].psn = r->expected;
+    r->atomics[r->atomics_done++ % MAX_READS].original = *original;
+    return true;
+}
+
+static void execute_fetch(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+{
+    struct responder *r = &qp->responder;
+    struct answer answer = read_answer(packet, r->expected);
+    answer.atomic = traits & HAS_ATOMIC;
+    if (!answer.atomic &&
+        !permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ))
+        refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+    else if (!answer.atomic || execute_atomic(qp, packet, &answer.address_or_original)) {
+        r->expected += packets_in(qp, packet->dma_length);
+        r->msn++;
+        r->owed = r->ack_at = 0; /* the response acknowledges all before it */
+        queue_answer(qp, answer);
+    }
+}
+
+static const char *flaw_in(const struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+{
+    const struct responder *r = &qp->responder;
+    uint32_t access = traits & IS_SEND      ? 0
+                      : traits & IS_WRITE   ? SOFT_REMOTE_WRITE
+                      : traits & HAS_ATOMIC ? SOFT_REMOTE_ATOMIC
+                                            : SOFT_REMOTE_READ;
+    if (r->arriving != (traits & IS_FIRST ? 0 : traits & (IS_SEND | IS_WRITE)))
+        return "the peer's packets do not make up a message";
+    if (traits & IS_LAST ? packet->length > qp->mtu : packet->length != qp->mtu)
+        return "the peer's packets do not fit the path MTU";
+    if (packet->dma_length > MAX_MESSAGE)
+        return "the peer's request is longer than 2 GiB";
+    if (access & ~r->access)
+        return "the peer tried a READ, WRITE or atomic that this QP does not allow";
+    if (!(traits & HAS_PAYLOAD) && r->answers_begun - r->answers_done == MAX_READS)
+        return "the peer has more READs and atomics under way than it may";
+    return NULL;
+}
+
+static void execute(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+{
+    struct responder *r = &qp->responder;
+    const char *flaw = flaw_in(qp, packet, traits);
+    if (flaw) {
+        refuse(qp, NAK_INVALID_REQUEST, r->expected, flaw);
+        return;
+    }
+    r->refusing = false;
+    if (r->owed)
+        r->owed = ACK_WITHOUT_CREDITS; /* a NAK that is not out yet is no longer true */
+    if (!(traits & HAS_PAYLOAD))
+        return execute_fetch(qp, packet, traits);
+
+    if (traits & IS_FIRST)
+        r->placed = 0;
+    if (!(traits & IS_SEND ? execute_send : execute_write)(qp, packet, traits))
+        return;
+    r->expected++;
+    r->msn += !!(traits & IS_LAST);
+    r->arriving = traits & IS_LAST ? 0 : traits & (IS_SEND | IS_WRITE);
+    if (packet->ack_request)
+        ib_responder_acknowledge(qp);
+    else if (!r->ack_at)
+        ib_wake_at(qp, r->ack_at = qp->adapter->now + ACK_DELAY);
+}
+
+/* The requester has gone back. It will also ask again for the answers that come after this one. */
+static void answer_again(struct ib_qp *qp, struct answer answer)
+{
+    struct responder *r = &qp->responder;
+    while (is_answering(r)) {
+        const struct answer *newest = &r->answers[(r->answers_begun - 1) % MAX_READS];
+        if (!psn_before(answer.psn, newest->psn + packets_in(qp, newest->remaining)))
+            break;
+        r->answers_begun--;
+    }
+    if (r->answers_begun - r->answers_done < MAX_READS)
+        queue_answer(qp, answer);
+}
+
+static void repeat(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits, uint32_t psn)
+{
+    struct responder *r = &qp->responder;
+    drop(qp->adapter, IB_DROPPED_DUPLICATE);
+    if (traits & HAS_PAYLOAD) {
+        ib_responder_acknowledge(qp);
+    } else if (traits & HAS_ATOMIC) {
+        for (uint32_t i = 0; i < LESSER(r->atomics_done, MAX_READS); i++)
+            if (r->atomics[i].psn == psn)
+                return answer_again(qp,
+                                    (struct answer){r->atomics[i].original, psn, .atomic = true});
+    } else if (r->access & SOFT_REMOTE_READ &&
+               packets_in(qp, packet->dma_length) <= r->expected - psn &&
+               permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ)) {
+        /* A straggler may name a region that has rightly been closed since, so that is no error. */
+        answer_again(qp, read_answer(packet, psn));
+    }
+}
+
+void ib_responder_receive(struct ib_qp *qp, const struct ib_packet *packet)
+{
+    struct responder *r = &qp->responder;
+    unsigned traits = ib_traits[packet->opcode];
+    uint32_t psn = psn_extend(packet->psn, r->expected);
+    if (psn == r->expected)
+        return execute(qp, packet, traits);
+    if (psn_before(psn, r->expected))
+        return repeat(qp, packet, traits, psn);
+    drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
+    if (!r->refusing)
+        ask_again(qp, NAK_SEQUENCE);
+}
+
+uint64_t ib_responder_tick(struct ib_qp *qp)
+{
+    struct responder *r = &qp->responder;
+    if (qp->core->state != SOFT_RTR && qp->core->state != SOFT_RTS)
+        return 0;
+    send_answers(qp);
+    if (r->ack_at && r->ack_at <= qp->adapter->now) {
+        r->ack_at = 0;
+        ib_responder_acknowledge(qp);
+    }
+    ib_responder_flush(qp);
+    return is_answering(r) ? qp->adapter->now : r->ack_at;
+}

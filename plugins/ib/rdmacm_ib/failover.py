@@ -1,0 +1,41 @@
+"""Calls for testing failover on a soft subnet. The backend is imported only when they are made."""
+
+from typing import NamedTuple
+
+from rdmacm_core.transport import Address, service
+from rdmacm_ib.path import PathRecord
+from rdmacm_ib.subnet import Subnet
+
+
+class ConnectionPaths(NamedTuple):
+    """Where one end of a connection sends its packets."""
+
+    local_address: Address
+    peer_address: Address
+    port: int
+    """The local port of `path`."""
+    path: PathRecord
+    alternate: PathRecord | None
+    migrations: int
+
+
+def set_port_active(
+    port: int, active: bool, *, adapter: str | None = None, subnet: str | Subnet = "default"
+) -> None:
+    """Take a port down or bring it up. Ports count from 1.
+
+    With no `adapter` it is this process's unnamed one. A named adapter may be in any process, and
+    one in another follows as soon as that process's service thread runs.
+    """
+    from rdmacm_ib.soft import node
+
+    with service.lock:
+        node.set_port_active(subnet, adapter, port, active)
+
+
+def list_paths() -> list[ConnectionPaths]:
+    """The paths of each established soft IB connection that this process has an end of."""
+    from rdmacm_ib.soft import node
+
+    with service.lock:
+        return [paths for each in node.all_nodes() for paths in each.connection_paths()]
