@@ -1,0 +1,154 @@
+"""Listening and connecting for asyncio."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Generator
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from rdmacm_core.aio.connection import Connection
+from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
+from rdmacm_core.endpoint.blocking import Target
+from rdmacm_core.endpoint.dialing import Dialer
+from rdmacm_core.endpoint.listener import BaseListener, BaseRequest
+from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.reception import Reception
+from rdmacm_core.errors import InvalidState
+from rdmacm_core.runtime.waiting import deadline_after
+from rdmacm_core.verbs import BufferLike, as_bytes
+
+
+class Request(BaseRequest):
+    """As `rdmacm_core.Request`."""
+
+    async def accept(
+        self,
+        private_data: BufferLike | None = None,
+        *,
+        domain: Domain | None = None,
+        timeout: float | None = None,
+    ) -> Connection:
+        deadline = deadline_after(timeout)
+        self._start_accept(private_data, domain)
+        try:
+            await self._reception.bell.wait_async(self._is_settled, deadline)
+        except BaseException:
+            self._give_up()
+            raise
+        return Connection(self._finish_accept(timeout))
+
+
+class Listener(BaseListener):
+    """As `rdmacm_core.Listener`. `async for` yields connections until it is closed."""
+
+    async def accept(self, timeout: float | None = None) -> Connection:
+        reception, deadline = self._reception, deadline_after(timeout)
+        while (link := reception.next_connection()) is None:
+            await reception.bell.wait_async(reception.has_connection, deadline)
+            if not reception.has_connection() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Connection(link)
+
+    async def get_request(self, timeout: float | None = None) -> Request:
+        reception, deadline = self._reception, deadline_after(timeout)
+        while (approach := reception.next_request()) is None:
+            await reception.bell.wait_async(reception.has_request, deadline)
+            if not reception.has_request() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Request(reception, approach)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except InvalidState:
+            if self.closed:
+                raise StopAsyncIteration from None
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+T = TypeVar("T", Connection, Listener)
+
+
+class Opening(Coroutine[Any, Any, T], Generic[T]):
+    """A coroutine that also works in `async with`, which closes its result."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._coroutine: Coroutine[Any, Any, T] = coroutine
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> T:
+        self._opened: T = await self._coroutine
+        return self._opened
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._opened.__aexit__(kind, error, traceback)
+
+
+def listen(
+    target: Target = None,
+    *,
+    config: EndpointConfig | None = None,
+    private_data: BufferLike = b"",
+    domain: Domain | None = None,
+    **overrides: Any,
+) -> Opening[Listener]:
+    """As `rdmacm_core.listen`. Await it, or use it in `async with`."""
+
+    async def open_listener() -> Listener:
+        settings = resolve(target, config, overrides)
+        if needs_lookup(settings):
+            addresses = await asyncio.to_thread(local_addresses, settings)
+        else:
+            addresses = local_addresses(settings)
+        return Listener(Reception(settings, addresses, bytes(as_bytes(private_data)), domain))
+
+    return Opening(open_listener())
+
+
+def connect(
+    target: Target = None,
+    *,
+    config: EndpointConfig | None = None,
+    timeout: float | None = None,
+    private_data: BufferLike = b"",
+    domain: Domain | None = None,
+    **overrides: Any,
+) -> Opening[Connection]:
+    """As `rdmacm_core.connect`. Await it, or use it in `async with`."""
+
+    async def dial() -> Connection:
+        dialer = Dialer(resolve(target, config, overrides), timeout, private_data, domain)
+        try:
+            while (link := dialer.step()) is None:
+                await dialer.bell.wait_async(dialer.has_news, dialer.wake_at)
+            return Connection(link)
+        finally:
+            dialer.close()
+
+    return Opening(dial())

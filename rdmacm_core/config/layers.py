@@ -1,0 +1,95 @@
+"""Stacks settings from several places, and remembers where each was written."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rdmacm_core.cm.address import Address
+from rdmacm_core.config.urls import Query, is_socket_address, parse_target
+from rdmacm_core.errors import ConfigError
+from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.settings import BadSettings, Settings, quoted, tidy_key
+
+
+class Layers:
+    """Unchecked settings under flat keys, such as "linger" and "roce.tos". The last added wins."""
+
+    def __init__(self, origin: str = "") -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {"": origin}
+
+    def add(self, settings: Mapping[Any, Any], origin: str = "") -> None:
+        """Add one place's settings. A URL in `address` brings its transport and its query."""
+        try:
+            layer = _flatten(settings.items())
+            if layer.get("address") is not None:
+                layer = _expand_address(layer)
+        except BadSettings as error:
+            raise ConfigError(error.describe({"": origin})) from None
+        self._stack(layer)
+        self.origins |= dict.fromkeys(layer, origin)
+
+    def add_checked(self, settings: Settings) -> None:
+        self._stack(_flatten(_given(settings)))
+
+    def _stack(self, layer: dict[str, Any]) -> None:
+        if "transports" in layer and "address" not in layer and self.values.get("address"):
+            # These transports override the schemes of the addresses below.
+            self.values["address"] = tuple(
+                each if each.opaque else each.on(None) for each in self.values["address"]
+            )
+        self.values |= layer
+
+
+def _given(settings: Settings) -> list[tuple[str, Any]]:
+    tables = settings.model_extra or {}
+    return [pair for pair in settings if pair[0] in settings.model_fields_set or pair[0] in tables]
+
+
+def _flatten(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for written, value in pairs:
+        key = ".".join(tidy_key(part) for part in str(written).split(".", 1))
+        entries = [(key, value)]
+        if key in map(tidy_key, registry.names()):
+            entries = [(f"{key}.{tidy_key(name)}", each) for name, each in _table(key, value)]
+        for name, each in entries:
+            if name in flat:
+                raise BadSettings({name: "is given twice"})
+            flat[name] = each
+    return flat
+
+
+def _table(name: str, value: object) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Settings):
+        return _given(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if value is None:
+        return ()
+    raise BadSettings({name: f"must be a table of settings, not {quoted(value)}"})
+
+
+def _expand_address(layer: dict[str, Any]) -> dict[str, Any]:
+    addresses, query = _parse_addresses(layer["address"])
+    from_query = _flatten(query)
+    if "address" in from_query:
+        raise BadSettings({"address": "cannot be set in a URL's query"})
+    layer = from_query | layer | {"address": addresses}
+    if addresses and all(address.transport for address in addresses):
+        schemes = tuple(dict.fromkeys(address.transport for address in addresses))
+        if layer.get("transports") is None:
+            layer["transports"] = schemes
+    return layer
+
+
+def _parse_addresses(value: Any) -> tuple[tuple[Address, ...], Query]:
+    if isinstance(value, str) and "://" not in value and "?" not in value:
+        value = value.split(",")
+    elif is_socket_address(value) or not isinstance(value, list | tuple):
+        value = [value]
+    try:
+        parsed = [parse_target(each) for each in value]
+    except ConfigError as error:
+        raise BadSettings({"address": str(error)}) from None
+    unique = {(address, address.transport): address for address, _ in parsed}
+    return tuple(unique.values()), list(dict.fromkeys(pair for _, some in parsed for pair in some))

@@ -1,0 +1,233 @@
+"""EndpointConfig: every setting of a listener or a connection."""
+
+import ipaddress
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
+
+from rdmacm_core.cm.address import Address
+from rdmacm_core.config.layers import Layers
+from rdmacm_core.config.urls import parse_target, transport_name
+from rdmacm_core.errors import ConfigError
+from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.settings import (
+    BadSettings,
+    Duration,
+    Settings,
+    Size,
+    TransportSettings,
+    quoted,
+    tidy_key,
+    unknown_key,
+)
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+def _source(value: object) -> Address:
+    address, query = parse_target(value)
+    if query:
+        raise ConfigError("must be an address with no query")
+    return address
+
+
+def _transports(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not names:
+        raise ConfigError("must name at least one transport; leave it out for the defaults")
+    return tuple(dict.fromkeys(map(transport_name, names)))
+
+
+def _networks(value: Any) -> tuple[Network, ...] | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        value = value.split(",")
+    return tuple(map(_network, value if isinstance(value, list | tuple) else [value]))
+
+
+def _network(value: object) -> Network:
+    text = str(value).strip() if not isinstance(value, list | dict) else ""
+    try:
+        interface = ipaddress.ip_interface(text)
+    except ValueError:
+        raise ConfigError(f"{quoted(value)} is not a network such as '10.0.0.0/8'") from None
+    if int(interface.ip) != int(interface.network.network_address):
+        raise ConfigError(f"{text!r} is ambiguous: write '{interface.network}' or '{interface.ip}'")
+    return interface.network
+
+
+def _texts(values: tuple[object, ...] | None) -> list[str] | None:
+    return None if values is None else [str(value) for value in values]
+
+
+_AS_TEXTS = PlainSerializer(_texts)
+_TEXT_OR_TEXTS = WithJsonSchema({"type": ["string", "array", "null"], "items": {"type": "string"}})
+# `Layers` has parsed these already, since a URL may set other fields too.
+_Addresses = Annotated[
+    tuple[Address, ...],
+    PlainValidator(lambda parsed: tuple(parsed or ())),
+    _AS_TEXTS,
+    _TEXT_OR_TEXTS,
+]
+_Source = Annotated[
+    Address, PlainValidator(_source), PlainSerializer(str), WithJsonSchema({"type": "string"})
+]
+# Any, because the text "none" must not be read as None here: that would let everyone in.
+_Networks = Annotated[Any, PlainValidator(_networks), _AS_TEXTS, _TEXT_OR_TEXTS]
+
+
+class EndpointConfig(Settings):
+    """The settings of a listener or a connection, with a table for each transport."""
+
+    model_config = ConfigDict(extra="allow")
+
+    address: _Addresses = ()
+    """Where to listen or connect: host:port or a URL, or a list for a host with several NICs."""
+    transports: Annotated[tuple[str, ...], AfterValidator(_transports)] | None = None
+    """A listener opens all, and a client takes the first that works. By default, as rdma://."""
+    backend: Literal["kernel", "soft"] | None = None
+    """Use only this backend. By default kernel if a device owns the address, else soft."""
+    source: _Source | None = None
+    """The local address to connect from."""
+    device: str | None = None
+    """Use only the device of this name."""
+    framing: Literal["message", "raw"] = "message"
+    """With "raw", one send is one SEND and private data goes as given, for foreign peers."""
+
+    connect_timeout: Duration = Field(10.0, gt=0)
+    """How long connecting may take."""
+    connect_stagger: Duration = 0.25
+    """How long a fabric is given before the next is started beside it."""
+    connect_retries: int = Field(0, ge=0)
+    """How many more times to try when no fabric reaches a listener."""
+    retry_backoff: Duration = 0.1
+    """The pause before the first retry. It doubles each time."""
+    retry_backoff_max: Duration = 5.0
+    """The longest pause between retries."""
+    handshake_timeout: Duration = Field(10.0, gt=0)
+    """How long a listener waits for a client to commit."""
+    linger: Duration = 10.0
+    """How long closing waits for the peer to have all that was sent."""
+    keepalive: Duration = 30.0
+    """How long a connection may be silent before the peer is probed. 0 turns probes off."""
+    keepalive_timeout: Duration = Field(20.0, gt=0)
+    """How long a probe may go unanswered before the connection is ended."""
+
+    max_message_size: Size = Field(1 << 30, ge=1, lt=1 << 63)
+    """The largest message that this side takes."""
+    receive_limit: Size = Field(64 << 20, ge=1, lt=1 << 63)
+    """How much a connection holds in unread messages before the peer is held back."""
+    recv_size: Size | None = Field(None, ge=256, le=16 << 20)
+    """The size of each posted receive."""
+    recv_depth: int | None = Field(None, ge=2, le=4096)
+    """How many receives are kept posted."""
+    initiator_depth: int | None = Field(None, ge=0, le=255)
+    """How many of our READs may be under way at once."""
+    responder_resources: int | None = Field(None, ge=0, le=255)
+    """How many of the peer's READs may be under way at once."""
+
+    backlog: int = Field(1024, ge=1, lt=1 << 31)
+    """How many requests a listener holds that the application has not decided on."""
+    max_connections: int | None = Field(None, ge=1)
+    """How many connections a listener has open at once. By default there is no limit."""
+    max_handshakes: int = Field(256, ge=1)
+    """How many half-open connections a listener holds."""
+    allow: _Networks = None
+    """The networks whose peers a listener takes, such as "10.0.0.0/8". By default, all."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        layers = Layers()
+        layers.add(settings)
+        own, tables, problems = _sort_keys(layers.values)
+        try:
+            super().__init__(**own, **_check_tables(tables, problems))
+        except BadSettings as error:
+            problems |= error.problems
+        if problems := problems or self._conflicts():
+            raise BadSettings(problems)
+
+    def _conflicts(self) -> dict[str, str]:
+        for address in self.address:
+            if address.transport and address.transport not in (self.transports or ()):
+                return {"transports": f"must include {address.transport!r}, for {address}"}
+        for name, table in self.settings.items():
+            if self.backend and name in (self.transports or ()):
+                try:
+                    table.check_backend(name, self.backend)
+                except ConfigError as error:
+                    return {"backend": str(error)}
+        return {}
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        """One whose `transport` is set is meant for that transport alone."""
+        return self.address
+
+    @property
+    def source_address(self) -> Address | None:
+        return self.source
+
+    @property
+    def settings(self) -> Mapping[str, TransportSettings]:
+        """The transports' tables that were given. For another, `config.NAME` has defaults."""
+        return MappingProxyType(self.__pydantic_extra__ or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in registry.names():
+            raise AttributeError(f"EndpointConfig has no setting or transport {name!r}")
+        return self.settings.get(name) or registry.plugin(name).settings()
+
+    def __repr_args__(self) -> Any:
+        given = self.model_dump(mode="json", exclude_unset=True)
+        return list(given.items())
+
+
+def _sort_keys(
+    values: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[str, str]]:
+    """Split flat keys into the endpoint's own, each transport's, and the unknown."""
+    own: dict[str, Any] = {}
+    tables: dict[str, dict[str, Any]] = {}
+    problems: dict[str, str] = {}
+    fields = EndpointConfig.model_fields
+    transports = {tidy_key(name): name for name in registry.names()}
+    for key, value in values.items():
+        table, _, name = key.partition(".")
+        if key in fields:
+            own[key] = value
+        elif table in transports:
+            tables.setdefault(transports[table], {})[name] = value
+        else:
+            problems[key] = unknown_key(table, [*fields, *transports])
+    return own, tables, problems
+
+
+def _check_tables(
+    tables: Mapping[str, Mapping[str, Any]], problems: dict[str, str]
+) -> dict[str, TransportSettings]:
+    checked = {}
+    for name, table in tables.items():
+        try:
+            checked[name] = registry.plugin(name).settings(**table)
+        except BadSettings as error:
+            problems |= {f"{name}.{key}".rstrip("."): text for key, text in error.problems.items()}
+        except ConfigError as error:
+            problems[name] = str(error)
+    return checked
+
+
+def build(layers: Layers) -> EndpointConfig:
+    """Check stacked settings. An error says where the bad one was written."""
+    try:
+        return EndpointConfig(**layers.values)
+    except BadSettings as error:
+        raise ConfigError(error.describe(layers.origins)) from None

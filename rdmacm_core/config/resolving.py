@@ -1,0 +1,87 @@
+"""Turns the arguments of `listen` and `connect` into one EndpointConfig."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rdmacm_core.cm.address import Address
+from rdmacm_core.config.layers import Layers
+from rdmacm_core.config.model import EndpointConfig, build
+from rdmacm_core.errors import ConfigError
+from rdmacm_core.transport.contract import Plugin
+from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.settings import quoted
+
+Target = str | Address | tuple[Any, ...] | EndpointConfig | None
+
+_CACHE_SIZE = 512
+_PLAIN = (str, int, float, bool, type(None))
+
+
+class _Resolved(NamedTuple):
+    config: EndpointConfig
+    plugins: tuple[Plugin, ...]
+    """Those that checked it. It is stale once one of them is replaced."""
+    arguments: object
+    """Keeps alive the configs whose ids are in the key."""
+
+
+class _Uncacheable(Exception):
+    pass
+
+
+_cache: dict[object, _Resolved] = {}
+
+
+def resolve(
+    target: Target, config: EndpointConfig | None, overrides: Mapping[str, Any]
+) -> EndpointConfig:
+    """Keywords override the target, which overrides the config. A repeat costs a look-up."""
+    if config is None and not overrides and type(target) is EndpointConfig:
+        return target
+    try:
+        where = id(target) if type(target) is EndpointConfig else _key(target)
+        key = (where, id(config), _key(dict(overrides)) if overrides else None)
+    except (_Uncacheable, RecursionError):
+        return _resolve(target, config, overrides)
+    known = _cache.get(key)
+    if known and all(registry.plugin(each.name) is each for each in known.plugins):
+        return known.config
+    result = _resolve(target, config, overrides)
+    if len(_cache) >= _CACHE_SIZE:
+        _cache.clear()
+    plugins = tuple(map(registry.plugin, {*(result.transports or ()), *result.settings}))
+    _cache[key] = _Resolved(result, plugins, (target, config))
+    return result
+
+
+def _key(value: Any) -> object:
+    """Equal only for values that mean the same, which 1 and True, though equal, do not."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is Address:
+        return kind, _key((value.host, value.port, value.transport, value.opaque))
+    if kind is list or kind is tuple:
+        return kind, *map(_key, value)
+    if kind is dict:
+        return kind, *map(_key, value.items())
+    raise _Uncacheable
+
+
+def _resolve(
+    target: Target, config: EndpointConfig | None, overrides: Mapping[str, Any]
+) -> EndpointConfig:
+    layers = Layers()
+    if isinstance(config, EndpointConfig):
+        layers.add_checked(config)
+    elif config is not None:
+        raise ConfigError(
+            "config must be an EndpointConfig, such as load_config(path)[name], "
+            f"not {type(config).__name__}"
+        )
+    if isinstance(target, EndpointConfig):
+        layers.add_checked(target)
+    elif target is not None:
+        layers.add({"address": target}, quoted(target) if isinstance(target, str) else "")
+    layers.add(overrides)
+    return build(layers)

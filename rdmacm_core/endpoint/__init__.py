@@ -1,0 +1,1 @@
+"""Connections and listeners. Their public names are in `rdmacm_core` and `rdmacm_core.aio`."""

@@ -1,0 +1,102 @@
+"""Opens a listener's ids: one for each address and transport, all on one port."""
+
+import logging
+from collections.abc import Sequence
+
+from rdmacm_core.cm.address import Address, is_name, look_up
+from rdmacm_core.cm.channel import Sink
+from rdmacm_core.cm.dispatch import note_fallback
+from rdmacm_core.cm.fanout import PORT_ATTEMPTS, PORT_TAKEN
+from rdmacm_core.cm.id import CmId
+from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.fabrics import choices_for
+from rdmacm_core.errors import ConfigError, RdmaOSError
+from rdmacm_core.transport.contract import NotMine
+
+log = logging.getLogger("rdmacm.endpoint")
+
+
+def needs_lookup(config: EndpointConfig) -> bool:
+    return any(map(is_name, config.addresses))
+
+
+def local_addresses(config: EndpointConfig) -> list[Address]:
+    """The config's addresses, with each name as its IP addresses. A name makes this block."""
+    if not config.addresses:
+        raise ConfigError("listen needs an address: give a URL, or set address in the config")
+    found = []
+    for address in config.addresses:
+        found += (
+            [a.on(address.transport) for a in look_up(address)] if is_name(address) else [address]
+        )
+    return found
+
+
+def open_roots(config: EndpointConfig, addresses: Sequence[Address], sink: Sink) -> list[CmId]:
+    ephemeral = any(not address.port and not address.opaque for address in addresses)
+    attempts_left = PORT_ATTEMPTS if ephemeral else 1
+    while True:
+        roots: list[CmId] = []
+        attempts_left -= 1
+        try:
+            _open_all(config, addresses, sink, roots)
+            return roots
+        except BaseException as error:
+            # The port that the first transport chose may be taken on another.
+            again = roots and attempts_left and getattr(error, "errno", None) in PORT_TAKEN
+            for root in roots:
+                root.close()
+            if not again:
+                raise
+
+
+def _open_all(
+    config: EndpointConfig, addresses: Sequence[Address], sink: Sink, roots: list[CmId]
+) -> None:
+    choices, port = choices_for(config), 0
+    refusals: list[tuple[Address, str, RdmaOSError]] = []
+    served: set[Address] = set()
+    for address in addresses:
+        for name, choice in choices.items():
+            if address.transport not in (None, name):
+                continue
+            root = CmId._on(sink, choice)
+            try:
+                root.bind_addr(
+                    address if address.port or address.opaque else address.with_port(port)
+                )
+                root.listen()
+            except NotMine as refusal:
+                root.close()
+                refusals.append((address, name, refusal))
+                continue
+            except BaseException:
+                root.close()
+                raise
+            roots.append(root)
+            served.add(address)
+            if not address.port and not address.opaque and root.local_address:
+                port = root.local_address.port
+    opened = {root._choice.fabrics[0].plugin.name for root in roots}
+    # A name may well stand for addresses that this host lacks, such as ::1 without IPv6.
+    given = set(config.addresses)
+    fatal = [
+        (name, refusal)
+        for address, name, refusal in refusals
+        if not roots
+        or (config.transports and name not in opened)
+        or (address in given and address not in served)
+    ]
+    if fatal:
+        causes = "; ".join(str(refusal) for _, refusal in fatal)
+        raise RdmaOSError(f"cannot listen: {causes}", fatal[-1][1].errno)
+    for root in roots:
+        note_fallback(root._choice.fabrics[-1], [(name, refusal) for _, name, refusal in refusals])
+
+
+def addresses_of(roots: Sequence[CmId]) -> list[Address]:
+    return [
+        root.local_address.on(root._choice.fabrics[0].plugin.name)
+        for root in roots
+        if root.local_address
+    ]

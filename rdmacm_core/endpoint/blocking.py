@@ -1,0 +1,264 @@
+"""Endpoints whose calls wait on the caller's own thread."""
+
+import functools
+import time
+from typing import Any, Self
+
+from rdmacm_core.cm.address import AddressLike
+from rdmacm_core.cm.id import NAME_TIMEOUT
+from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.endpoint import closing
+from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
+from rdmacm_core.endpoint.connection import BaseConnection
+from rdmacm_core.endpoint.dialing import Dialer
+from rdmacm_core.endpoint.gather import Buffers, parts_of
+from rdmacm_core.endpoint.link import Awaited
+from rdmacm_core.endpoint.listener import BaseListener, BaseRequest
+from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
+from rdmacm_core.endpoint.reception import Reception
+from rdmacm_core.endpoint.spans import Spans
+from rdmacm_core.endpoint.workqueue import Operation
+from rdmacm_core.errors import ConnectionClosed, RdmaOSError
+from rdmacm_core.runtime.service import service
+from rdmacm_core.runtime.waiting import deadline_after, run_interruptibly
+from rdmacm_core.runtime.workers import on_library_thread
+from rdmacm_core.verbs import BufferLike, Opcode, as_bytes
+
+Target = AddressLike | EndpointConfig | None
+
+
+class Connection(BaseConnection):
+    """Whole messages in order, and READ and WRITE. Any number of threads may use it at once.
+
+    A `timeout` is in seconds. None waits for as long as the connection lives, and 0 never waits.
+    """
+
+    def send(self, data: Buffers, timeout: float | None = None) -> None:
+        """Send a buffer, or a list of them, as one message. On return they may be reused.
+
+        If this raises, the peer gets none of the message.
+        """
+        deadline = None if timeout is None else deadline_after(timeout)
+        if operation := self._start_send(data, timeout):
+            self._finish(operation, "send", timeout, deadline)
+
+    def recv(self, timeout: float | None = None) -> bytearray:
+        """The next whole message. A timeout loses nothing."""
+        if timeout is None:
+            while (message := self._take()) is None:
+                self._link.turn(self._arrival, None)
+            return message
+        deadline = deadline_after(timeout)
+        while (message := self._take()) is None:
+            if not self._wait(self._arrival, deadline):
+                raise self._timed_out("recv", timeout)
+        return message
+
+    def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
+        """Fill a buffer, or a list of them, with the next message, and return its length."""
+        deadline = None if timeout is None else deadline_after(timeout)
+        parts = parts_of(buffers, writable=True)
+        capacity = sum(map(len, parts))
+        while (size := self._take_into(parts, capacity)) is None:
+            arrival = self._arrival if timeout == 0 else self._expect(parts, timeout is not None)
+            try:
+                arrived = self._wait(arrival, deadline)
+            except BaseException:
+                self._withdraw(arrival)
+                raise
+            if (size := self._landed(arrival)) is not None:
+                break
+            if not arrived and not self._arrival.done:
+                raise self._timed_out("recv_into", timeout)
+        return size
+
+    def read(self, local: Region, remote: RemoteRegion, timeout: float | None = None) -> None:
+        """Fill `local` from the peer's memory. A timeout after it is posted ends the connection."""
+        self._transfer(Opcode.READ, local, remote, None, timeout)
+
+    def write(self, local: Region, remote: RemoteRegion, timeout: float | None = None) -> None:
+        """Copy `local` to the peer's memory. It is there before any later message, or `flush`."""
+        self._transfer(Opcode.WRITE, local, remote, None, timeout)
+
+    def read_many(
+        self, local: Region, remote: RemoteRegion, spans: Spans, timeout: float | None = None
+    ) -> None:
+        """READ each (local offset, remote offset, length), in batches."""
+        self._transfer(Opcode.READ, local, remote, spans, timeout)
+
+    def write_many(
+        self, local: Region, remote: RemoteRegion, spans: Spans, timeout: float | None = None
+    ) -> None:
+        """WRITE each (local offset, remote offset, length), in batches."""
+        self._transfer(Opcode.WRITE, local, remote, spans, timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until the peer's adapter has placed everything written or sent so far."""
+        deadline = deadline_after(timeout)
+        self._finish(self._start_flush(), "flush", timeout, deadline)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Wait until the peer has what was sent, for at most `timeout` or the `linger` setting.
+
+        Raises if a live peer may lack some of it. In a handler, the wait goes on in the background.
+        """
+        link = self._link
+        deadline_after(timeout)
+        if link.interrupted_this_thread:
+            return service.call_soon(functools.partial(closing.close_in_background, link))
+        self._release_descriptor()
+        if not (lingering := closing.begin_close(link, timeout)):
+            return
+        if on_library_thread() or timeout == 0:
+            return lingering.continue_in_background()
+        try:
+            lingering.wait()
+        finally:
+            error = lingering.finish()
+        if error:
+            raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # Neither hold up nor replace the exception that is on its way.
+            self.close(0)
+
+    def _transfer(
+        self,
+        opcode: Opcode,
+        local: Region,
+        remote: RemoteRegion,
+        spans: Spans | None,
+        timeout: float | None,
+    ) -> None:
+        deadline = None if timeout is None else deadline_after(timeout)
+        transfer = self._start_transfer(opcode, local, remote, spans, timeout)
+        self._finish(transfer, opcode.name.lower(), timeout, deadline)
+
+    def _wait(self, awaited: Awaited, deadline: float | None) -> bool:
+        turn = self._link.turn
+        while not awaited.done:
+            remaining = None if deadline is None else max(deadline - time.monotonic(), 0)
+            turn(awaited, None if remaining == float("inf") else remaining)
+            if remaining == 0 and not awaited.done:
+                if self._readiness:
+                    self._link.pump()
+                    self._readiness.rearm()
+                return bool(awaited.done)
+        return True
+
+    def _finish(
+        self, operation: Operation, call: str, timeout: float | None, deadline: float | None
+    ) -> None:
+        try:
+            if not self._wait(operation, deadline):
+                self._give_up(operation, self._timed_out(call, timeout))
+        except BaseException:
+            self._give_up(operation, ConnectionClosed(f"{call} was interrupted"))
+            raise
+        finally:
+            self._collect(operation)
+        if operation.error:
+            raise self._link.worded(operation.error)
+
+    def _give_up(self, operation: Operation, why: RdmaOSError) -> None:
+        try:
+            if grace := self._cancel(operation, why):
+                self._wait(operation, deadline_after(grace))
+        finally:
+            self._abandon(operation, why)
+
+
+class Request(BaseRequest):
+    """A client that waits for an answer."""
+
+    def accept(
+        self,
+        private_data: BufferLike | None = None,
+        *,
+        domain: Domain | None = None,
+        timeout: float | None = None,
+    ) -> Connection:
+        """Accept, and wait for this client to finish, for at most `handshake_timeout`.
+
+        `private_data` and `domain` default to the listener's.
+        """
+        deadline = deadline_after(timeout)
+        self._start_accept(private_data, domain)
+        try:
+            self._reception.bell.wait(self._is_settled, deadline)
+        except BaseException:
+            self._give_up()
+            raise
+        return Connection(self._finish_accept(timeout))
+
+
+class Listener(BaseListener):
+    def accept(self, timeout: float | None = None) -> Connection:
+        """The next client that completes its handshake. Slow and failed ones are passed over."""
+        reception, deadline = self._reception, deadline_after(timeout)
+        while (link := reception.next_connection()) is None:
+            reception.bell.wait(reception.has_connection, deadline)
+            if not reception.has_connection() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Connection(link)
+
+    def get_request(self, timeout: float | None = None) -> Request:
+        """The next client, to look at before you accept or reject it."""
+        reception, deadline = self._reception, deadline_after(timeout)
+        while (approach := reception.next_request()) is None:
+            reception.bell.wait(reception.has_request, deadline)
+            if not reception.has_request() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Request(reception, approach)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def listen(
+    target: Target = None,
+    *,
+    config: EndpointConfig | None = None,
+    private_data: BufferLike = b"",
+    domain: Domain | None = None,
+    **overrides: Any,
+) -> Listener:
+    """Listen at a URL or as a config says. Further keywords override settings.
+
+    Each client that `accept` takes gets `private_data`, and its connection is in `domain`.
+    """
+    settings = resolve(target, config, overrides)
+    find = functools.partial(local_addresses, settings)
+    slow = needs_lookup(settings)
+    addresses = run_interruptibly(find, NAME_TIMEOUT, "looking up a name") if slow else find()
+    return Listener(Reception(settings, addresses, bytes(as_bytes(private_data)), domain))
+
+
+def connect(
+    target: Target = None,
+    *,
+    config: EndpointConfig | None = None,
+    timeout: float | None = None,
+    private_data: BufferLike = b"",
+    domain: Domain | None = None,
+    **overrides: Any,
+) -> Connection:
+    """Connect to a URL or as a config says. Further keywords override settings.
+
+    `timeout` bounds the whole call, retries included, and defaults to `connect_timeout`.
+    """
+    dialer = Dialer(resolve(target, config, overrides), timeout, private_data, domain)
+    try:
+        while (link := dialer.step()) is None:
+            dialer.bell.wait(dialer.has_news, dialer.wake_at)
+        return Connection(link)
+    finally:
+        dialer.close()

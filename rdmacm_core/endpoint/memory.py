@@ -1,0 +1,243 @@
+"""Registered memory as users see it: regions, a peer's regions, and domains that share them."""
+
+import struct
+import threading
+from dataclasses import dataclass
+from typing import Self
+
+from rdmacm_core.errors import InvalidArgument, InvalidState
+from rdmacm_core.runtime.service import service
+from rdmacm_core.runtime.waiting import inherited
+from rdmacm_core.verbs import Access, BufferLike, Device, MemoryRegion, ProtectionDomain, Sge
+from rdmacm_core.verbs.buffers import as_bytes
+from rdmacm_core.verbs.interfaces import byte_range
+
+_ACCESS = {
+    "": Access.NONE,
+    "r": Access.REMOTE_READ,
+    "w": Access.REMOTE_WRITE,
+    "rw": Access.REMOTE_READ | Access.REMOTE_WRITE,
+}
+_TOKEN = struct.Struct("!3sBIQQ")
+_TOKEN_MAGIC = b"RMR"
+_TOKEN_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteRegion:
+    """Memory that a peer has exported. Slice it by bytes."""
+
+    address: int
+    rkey: int
+    length: int
+
+    def __post_init__(self) -> None:
+        fields = self.address, self.rkey, self.length
+        if not all(isinstance(field, int) and field >= 0 for field in fields):
+            raise InvalidArgument("a remote region's address, rkey and length are integers from 0")
+        if self.rkey >> 32 or (self.address + self.length) >> 64:
+            raise InvalidArgument("a remote region has a 32-bit rkey and ends within 64 bits")
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: slice) -> "RemoteRegion":
+        start, length = byte_range(index, self.length)
+        return RemoteRegion(self.address + start, self.rkey, length)
+
+    def __repr__(self) -> str:
+        return (
+            f"<RemoteRegion of {self.length} bytes>"  # The key is a secret, so keep it from logs.
+        )
+
+    def to_bytes(self) -> bytes:
+        """24 bytes to send to the peer. Whoever has them has the access."""
+        return _TOKEN.pack(_TOKEN_MAGIC, _TOKEN_VERSION, self.rkey, self.address, self.length)
+
+    @classmethod
+    def from_bytes(cls, token: BufferLike) -> "RemoteRegion":
+        view = as_bytes(token)
+        if view[:3] != _TOKEN_MAGIC:
+            raise InvalidArgument("these bytes are not a region token from RemoteRegion.to_bytes")
+        if len(view) > 3 and view[3] != _TOKEN_VERSION:
+            raise InvalidArgument(f"the region token has version {view[3]}; upgrade rdmacm")
+        if len(view) != _TOKEN.size:
+            raise InvalidArgument(f"a region token has {_TOKEN.size} bytes, not {len(view)}")
+        _, _, rkey, address, length = _TOKEN.unpack(view)
+        return cls(address, rkey, length)
+
+
+class Registration:
+    """One buffer, registered on each device that needs it."""
+
+    def __init__(self, owner: "Registrar", buffer: BufferLike, access: str) -> None:
+        if access not in _ACCESS:
+            raise InvalidArgument(f"access must be '', 'r', 'w' or 'rw', not {access!r}")
+        self.owner = owner
+        self.access = access
+        self.view: memoryview | None = as_bytes(buffer, writable="w" in access)
+        self.readonly = self.view.readonly
+        self._regions: dict[tuple[ProtectionDomain, bool], MemoryRegion] = {}
+
+    def on(self, pd: ProtectionDomain, *, sink: bool = False) -> MemoryRegion:
+        """With `sink`, fit to be a READ's destination."""
+        capabilities = pd.device.capabilities
+        # Some iWARP NICs want remote write access there, so they get a key that is never exported.
+        twin = sink and capabilities.active_sends_first and capabilities.pins_memory
+        twin = twin and "w" not in self.access
+        with self.owner.lock:
+            if self.view is None:
+                raise InvalidState("the region is closed")
+            if (region := self._regions.get((pd, twin))) is None:
+                access = Access.REMOTE_WRITE if twin else _ACCESS[self.access]
+                access |= Access.NONE if self.readonly else Access.LOCAL_WRITE
+                region = self._regions[pd, twin] = pd.register(self.view, access)
+            return region
+
+    def close(self) -> None:
+        if self.owner.generation == service.generation:
+            with self.owner.lock:
+                while self._regions:
+                    self._regions.popitem()[1].close()
+                self.view = None
+                self.owner.registrations.discard(self)
+
+
+class Region:
+    """Registered memory, or a slice of it by bytes. It keeps its buffer alive and unresizable.
+
+    It stays registered until it, or the connection or domain that it came from, is closed.
+    """
+
+    __slots__ = ("_length", "_offset", "_registration")
+
+    def __init__(self, registration: Registration, offset: int, length: int) -> None:
+        self._registration = registration
+        self._offset = offset
+        self._length = length
+
+    @property
+    def access(self) -> str:
+        """What a peer may do: "", "r", "w" or "rw". A slice shares its region's key."""
+        return self._registration.access
+
+    @property
+    def closed(self) -> bool:
+        return self._registration.view is None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: slice) -> "Region":
+        start, length = byte_range(index, self._length)
+        return Region(self._registration, self._offset + start, length)
+
+    def close(self) -> None:
+        """Revoke the whole region's key. No peer touches the buffer after this returns."""
+        self._registration.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Region of {self._length} bytes, {'closed' if self.closed else repr(self.access)}>"
+
+
+class Registrar:
+    """The registrations of one connection or one domain."""
+
+    def __init__(self, what: str) -> None:
+        self.lock = threading.RLock()
+        self.registrations: set[Registration] = set()
+        self.generation = service.generation
+        self.closed = False
+        self._what = what
+
+    def check_open(self) -> None:
+        if self.generation != service.generation:
+            raise inherited(self._what)
+        if self.closed:
+            raise InvalidState(f"the {self._what} is closed")
+
+    def register(self, buffer: BufferLike, access: str, pds: list[ProtectionDomain]) -> Region:
+        self.check_open()
+        registration = Registration(self, buffer, access)
+        with self.lock:
+            self.check_open()
+            try:
+                for pd in pds:
+                    registration.on(pd)
+            except BaseException:
+                registration.close()
+                raise
+            self.registrations.add(registration)
+            return Region(registration, 0, len(registration.view or b""))
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            for registration in list(self.registrations):
+                registration.close()
+
+
+class Domain:
+    """Registers a buffer once for many connections: pass it to each as `domain=`.
+
+    The peer of any of those connections can reach all that the domain exports.
+    """
+
+    def __init__(self) -> None:
+        self._registrar = Registrar("domain")
+        self._pds: dict[Device, ProtectionDomain] = {}
+        self._users = 0
+
+    def register(self, buffer: BufferLike, access: str = "") -> Region:
+        """`access` is what a peer may do: "", "r", "w" or "rw". Devices pin it on first use."""
+        return self._registrar.register(buffer, access, [])
+
+    def close(self) -> None:
+        """Close its regions. Connections that use the domain carry on without them."""
+        if self._registrar.generation == service.generation:
+            self._registrar.close()
+            self._release(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _acquire(self, device: Device) -> ProtectionDomain:
+        self._registrar.check_open()
+        with self._registrar.lock:
+            if device not in self._pds:
+                self._pds[device] = device.alloc_pd()
+            self._users += 1
+            return self._pds[device]
+
+    def _release(self, users: int = 1) -> None:
+        with self._registrar.lock:
+            self._users -= users
+            while self._registrar.closed and not self._users and self._pds:
+                self._pds.popitem()[1].close()
+
+
+def locate(
+    region: Region, owners: tuple[Registrar, ...], pd: ProtectionDomain, *, sink: bool = False
+) -> tuple[Sge, int]:
+    """A region's bytes and rkey on one connection's device."""
+    if not isinstance(region, Region):
+        raise TypeError(f"expected a Region from register, not {type(region).__name__}")
+    registration = region._registration
+    if registration.owner not in owners:
+        raise InvalidArgument(
+            "the region belongs to another connection or domain; to share one, register it on a "
+            "Domain and pass that to each connection"
+        )
+    if sink and registration.readonly:
+        raise InvalidArgument("the region's buffer is read-only, so nothing can be read into it")
+    memory = registration.on(pd, sink=sink)
+    return Sge(memory.address + region._offset, region._length, memory.lkey), memory.rkey

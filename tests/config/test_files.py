@@ -1,0 +1,171 @@
+import codecs
+import json
+import os
+from ipaddress import ip_network
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from rdmacm_core import Address, ConfigError, EndpointConfig, load_config
+from rdmacm_core.config.schema import file_schema
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FORMATS = ["toml", "yaml", "json"]
+
+
+@pytest.fixture(autouse=True)
+def no_overrides(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("RDMACM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, suffix="toml"):
+        path = tmp_path / f"site.{suffix}"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path)
+
+    return load
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_version_1_files_keep_their_meaning(suffix):
+    storage, legacy = load_config(FIXTURES / f"v1.{suffix}").values()
+    assert storage.addresses == (Address("storage-1", 7471), Address("fe80::1%eth0", 7471))
+    assert storage.transports == ("ib", "roce", "iwarp")
+    assert (storage.connect_timeout, storage.connect_stagger) == (2, 0.5)
+    assert (storage.max_message_size, storage.connect_retries) == (64 << 20, 3)
+    assert storage.allow == (ip_network("10.0.0.0/8"), ip_network("2001:db8::/32"))
+    assert (storage.ib.pkey, storage.roce.tos, storage.roce.mtu) == (0x8001, 106, 1024)
+    assert (legacy.transports, legacy.backend, legacy.framing) == (("iwarp",), "soft", "raw")
+    assert (legacy.recv_size, legacy.keepalive, legacy.iwarp.crc) == (4096, 0, False)
+    assert legacy.roce.tos == 104
+
+
+SAVED_AS = {
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "letter-case": lambda text: text.replace("roce", "RoCE").replace("raw", "Raw"),
+    "upper-case-keys": lambda text: text.replace("endpoints", "Endpoints").replace("tos", "TOS"),
+    "hyphens": lambda text: text.replace("connect_", "connect-"),
+    "no-break-spaces": lambda text: text.replace(" ", "\xa0"),
+    "stray-spaces": lambda text: text.replace("2s", " 2 s ").replace("-1:7471", "-1:7471 "),
+    "quoted-numbers": lambda text: text.replace(" 1024", ' "1024"').replace(" 106", ' " 106 "'),
+}
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("change", SAVED_AS)
+def test_an_untidy_file_means_the_same(load, suffix, change):
+    clean = FIXTURES / f"v1.{suffix}"
+    untidy = SAVED_AS[change](clean.read_text())
+    assert untidy != clean.read_text()
+    assert load(untidy, suffix) == load_config(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "expected"),
+    [
+        ("[endpoints.a]\nlingr = 1", "toml", r"endpoints.a: lingr: .*mean 'linger'.*allowed: "),
+        ("[defaults.roce]\ntos = 256\n[endpoints.a]", "toml", r"defaults: roce.tos: 256 .* 255"),
+        ("[endpoints.a.rocee]\ntos = 1", "toml", "did you mean 'roce'"),
+        ("[endpoints.a]\nroce = 3", "toml", "roce: must be a table"),
+        ("[endpoint.a]", "toml", "did you mean 'endpoints'"),
+        ("linger = 1\n[endpoints.a]", "toml", r"belongs under \[defaults\]"),
+        ("version = 2\nnovelty = 1", "toml", "reads version 1, not 2"),
+        ("", "toml", "has no endpoint"),
+        ("[endpoints.a]\nlinger = 2s", "toml", "not valid TOML.*line 2"),
+        ("[endpoints.a]\nlinger = 1\nLinger = 2", "toml", "linger: is given twice"),
+        ("[endpoints.a]\naddress = 7471", "toml", "7471 is not a URL or an address"),
+        (b"[endpoints.a]\n# caf\xe9", "toml", "line 2 is not UTF-8"),
+        ("endpoints:\n  a:\n    linger: 1\n    linger: 2", "yaml", "'linger' is given twice"),
+        ("endpoints:\n  a:\n    linger: 1:30", "yaml", "'1:30' must be a duration"),
+        ("endpoints:\n\ta: {}", "yaml", "not valid YAML.*line 2"),
+        ("endpoints: !!python/object:os.system {}", "yaml", "not valid YAML"),
+        ("- a", "yaml", "must be a table"),
+        ('{"endpoints": {"a": {}, "a": {}}}', "json", "'a' is given twice"),
+        ('{"endpoints": {},}', "json", "not valid JSON.*line 1"),
+        pytest.param("[" * 100_000, "json", "nested too deeply", id="deep"),
+        pytest.param("#" * (2 << 20), "toml", "at most 1 MiB", id="huge"),
+        ("[endpoints.a]", "ini", "must end in one of .toml"),
+    ],
+)
+def test_an_error_names_the_file_and_the_cause(load, content, suffix, expected):
+    with pytest.raises(ConfigError, match=rf"site\.{suffix}: .*{expected}"):
+        load(content, suffix)
+
+
+def test_all_mistakes_are_reported_together(load):
+    with pytest.raises(ConfigError) as caught:
+        load("[defaults]\nlinger = -1\n[endpoints.a]\nbacklog = 0\n[endpoints.b]\nframing = 'x'")
+    assert [line.split(": ")[1:3] for line in str(caught.value).splitlines()] == [
+        ["defaults", "linger"],
+        ["endpoints.a", "backlog"],
+        ["endpoints.b", "framing"],
+    ]
+
+
+def test_a_missing_file_and_a_missing_endpoint(tmp_path):
+    with pytest.raises(ConfigError, match=r"gone\.toml: cannot read it"):
+        load_config(tmp_path / "gone.toml")
+    endpoints = load_config(FIXTURES / "v1.toml")
+    assert endpoints.get("storag") is None
+    with pytest.raises(KeyError, match="did you mean 'storage'"):
+        endpoints["storag"]
+
+
+def test_yaml_anchors_work_and_a_leading_zero_is_not_octal(load):
+    endpoints = load(
+        "endpoints:\n  a: &a {backlog: 010, linger: 1}\n  b: {<<: *a, linger: 2}", "yml"
+    )
+    assert (endpoints["b"].backlog, endpoints["b"].linger) == (10, 2)
+
+
+def test_the_environment_overrides_the_file_and_the_narrower_variable_wins(monkeypatch):
+    monkeypatch.setenv("RDMACM_CONNECT_TIMEOUT", "500ms")
+    monkeypatch.setenv("RDMACM_ROCE__TOS", "7")
+    monkeypatch.setenv("RDMACM_ENDPOINTS__LEGACY__ROCE__TOS", "8")
+    monkeypatch.setenv("RDMACM_ALLOW", "")
+    storage, legacy = load_config(FIXTURES / "v1.toml").values()
+    assert (storage.connect_timeout, storage.roce.tos, storage.roce.mtu) == (0.5, 7, 1024)
+    assert (legacy.connect_timeout, legacy.roce.tos) == (0.5, 8)
+    assert len(storage.allow) == 2
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("RDMACM_LINGER", "soon")
+    with pytest.raises(ConfigError, match="variable RDMACM_LINGER: linger: 'soon'"):
+        load_config(FIXTURES / "v1.toml")
+
+
+def test_only_variables_that_look_like_settings_draw_a_warning(monkeypatch, caplog):
+    for name in ("LINGR", "ROCE_TOS", "ENDPOINTS__OTHER__LINGER", "TEST_URL", "BUILD_ONLY"):
+        monkeypatch.setenv(f"RDMACM_{name}", "1")
+    assert load_config(FIXTURES / "v1.toml")["storage"].linger == 10
+    assert caplog.messages == [
+        "'RDMACM_ENDPOINTS__OTHER__LINGER' is ignored: the file has no such endpoint",
+        "'RDMACM_LINGR' is ignored; did you mean RDMACM_LINGER?",
+        "'RDMACM_ROCE_TOS' is ignored; did you mean RDMACM_ROCE__TOS?",
+    ]
+
+
+def test_the_schema_takes_a_good_file_and_refuses_bad_settings():
+    schema = file_schema()
+    jsonschema.Draft202012Validator.check_schema(schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    validator.validate(json.loads((FIXTURES / "v1.json").read_text()))
+    for bad in ({"lingr": 1}, {"roce": {"tos": 256}}, {"recv_size": 1}, {"transports": ["x"]}):
+        assert not validator.is_valid({"endpoints": {"a": bad}}), bad
+
+
+def test_the_manual_has_every_setting_and_its_file_loads(load):
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    keys = list(EndpointConfig.model_fields)
+    for name in ("ib", "iwarp", "roce"):
+        keys += [f"{name}.{key}" for key in type(getattr(EndpointConfig(), name)).model_fields]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+    assert load(manual.split("```toml")[1].split("```")[0])["storage"].ib.pkey == 0x8001

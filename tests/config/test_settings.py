@@ -1,0 +1,178 @@
+import pickle
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+
+from rdmacm_core import Address, ConfigError, EndpointConfig
+from rdmacm_core.config import resolve
+from rdmacm_core.transport import (
+    Plugin,
+    Size,
+    TransportSettings,
+    hookimpl,
+    register_plugin,
+    unregister_plugin,
+)
+from rdmacm_roce.config import RoceConfig
+
+
+def from_url(url, config=None, **overrides):
+    return resolve(url, config, overrides)
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        ("2s", 2),
+        ("250 ms", 0.25),
+        (" 1.5 Min ", 90),
+        ("40µs", 4e-5),
+        ("3", 3),
+        (timedelta(0, 4), 4),
+    ],
+)
+def test_durations(written, seconds):
+    assert EndpointConfig(linger=written).linger == seconds
+
+
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [("64 KiB", 65536), ("64kb", 64000), ("1.5Mi", 3 << 19), ("1_024", 1024), (1e6, 1_000_000)],
+)
+def test_sizes(written, size):
+    assert EndpointConfig(recv_size=written).recv_size == size
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"recv_size": "64k"}, "ambiguous: write '64 KiB' or '64 KB'"),
+        ({"recv_size": "1,024"}, "must be a size"),
+        ({"recv_size": "1.024"}, "whole number"),
+        ({"backlog": "1.000"}, "no separators"),
+        ({"recv_size": 255}, "256"),
+        ({"linger": "-1s"}, "greater than or equal to 0"),
+        ({"linger": float("nan")}, "finite"),
+        ({"linger": True}, "must be a number"),
+        ({"backend": "hard"}, "'kernel' or 'soft'"),
+        ({"transports": []}, "at least one"),
+        ({"transports": ["iwrap"]}, "did you mean 'iwarp'"),
+        ({"allow": "none"}, "not a network"),
+        ({"allow": ["10.1.2.3/8"]}, "write '10.0.0.0/8' or '10.1.2.3'"),
+        ({"address": ""}, "empty"),
+        ({"address": "roce://h:1", "transports": ["ib"]}, "must include 'roce'"),
+        ({"address": "iwarp://h:1?backend=kernel&iwarp.crc=no"}, "only on the soft backend"),
+        ({"roce": {"toss": 1}}, "roce.toss: unknown key .did you mean 'tos'"),
+        ({"\x1b[2J": 1}, r"^'\\x1b"),
+    ],
+)
+def test_bad_settings_raise_config_error(settings, expected):
+    with pytest.raises(ConfigError, match=expected) as caught:
+        EndpointConfig(**settings)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_config_is_a_frozen_value():
+    config = EndpointConfig(address="roce://h:1", allow="::1", roce=RoceConfig(tos=3))
+    assert {config, pickle.loads(pickle.dumps(config))} == {EndpointConfig(**config.model_dump())}
+    assert config != EndpointConfig(address="roce://h:1", allow="::1", roce={"tos": 4})
+    assert (list(config.settings), config.iwarp.crc) == (["roce"], True)
+    with pytest.raises(ValueError, match="frozen"):
+        config.linger = 1
+
+
+def test_keywords_override_the_url_which_overrides_the_config():
+    config = EndpointConfig(linger=1, backlog=1, keepalive=1, roce={"tos": 1, "mtu": 512})
+    url = "rdma://h:9?backlog=2&keepalive=2&roce.tos=2"
+    merged = from_url(url, config, keepalive=3, roce={"gid_index": 3})
+    assert (merged.linger, merged.backlog, merged.keepalive) == (1, 2, 3)
+    assert (merged.roce.mtu, merged.roce.tos, merged.roce.gid_index) == (512, 2, 3)
+
+
+def test_a_named_scheme_replaces_the_transports_and_rdma_keeps_them():
+    config = EndpointConfig(transports=["ib", "roce"])
+    assert from_url("rdma://h:1", config).transports == ("ib", "roce")
+    assert from_url("iWARP://h:1/", config).transports == ("iwarp",)
+    assert from_url(Address("h", 1, "iwarp"), config).transports == ("iwarp",)
+    assert from_url("iwarp://h:1", config, transports="roce").transports == ("roce",)
+
+
+def test_a_repeat_is_cached_but_values_that_merely_compare_equal_are_not_confused():
+    assert from_url("rdma://h:1", backlog=1) is from_url("rdma://h:1", backlog=1)
+    with pytest.raises(ConfigError):
+        from_url("rdma://h:1", backlog=True)
+    assert from_url(Address("h", 1, "ib")).transports != from_url(Address("h", 1)).transports
+
+
+@pytest.mark.parametrize("host", ["[fe80::1%lo]", "[fe80::1%25lo]", "[FE80:0::1%lo]"])
+def test_a_zone_survives_url_config_and_sockaddr(host):
+    config = EndpointConfig(**from_url(f"rdma://{host}:7471").model_dump())
+    assert config.addresses[0].sockaddr == ("fe80::1", 7471, 0, socket.if_nametoindex("lo"))
+    assert from_url(config.addresses[0].sockaddr).addresses == config.addresses
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("rdma://[fe80::1]:7471", r"needs a zone.*\[fe80::1%eth0\]:7471"),
+        ("tcp://h:1", "unknown transport 'tcp'.*installed: "),
+        ("rdma://h:65536", "0 to 65535"),
+        ("rdma://7471", "has no host"),
+        ("rdma:/h:1", "is not host:port"),
+        ("rdma://h:1?backend", "has no value"),
+        ("rdma://h:1?linger=1&linger=2", "given twice"),
+        (7471, "not a URL"),
+    ],
+)
+def test_bad_urls(url, expected):
+    with pytest.raises(ConfigError, match=expected):
+        from_url(url)
+
+
+@contextmanager
+def pipe_plugin():
+    class PipeSettings(TransportSettings):
+        chunk: Size = 1
+
+    class Namespace:
+        @hookimpl
+        def rdmacm_plugin(self):
+            return Plugin(
+                name="pipe",
+                contract_version=1,
+                backends=[],
+                settings=PipeSettings,
+                parse_address=lambda text: Address(text, opaque=True),
+            )
+
+    register_plugin(Namespace())
+    try:
+        yield PipeSettings
+    finally:
+        unregister_plugin("pipe")
+
+
+@pytest.mark.parametrize("path", ["/tmp/x", "/tmp/a b,c%20d", "/tmp/what?linger=1"])
+def test_a_plugin_reads_its_own_addresses_and_table(path):
+    with pipe_plugin():
+        config = from_url(f"pipe://{path.replace('?', '%3F')}?pipe.chunk=2KiB")
+        assert (config.addresses, config.pipe.chunk) == ((Address(path, opaque=True),), 2048)
+        assert from_url(str(config.addresses[0])).addresses == config.addresses
+
+
+def test_a_plugin_installed_anew_is_asked_anew():
+    for _ in range(2):
+        with pipe_plugin() as model:
+            assert type(from_url("pipe:///tmp/x?pipe.chunk=2").pipe) is model
+
+
+def test_only_what_is_named_is_imported():
+    code = (
+        "import sys; from rdmacm_core.config import resolve; resolve('iwarp://h:1', None, {});"
+        "print(*{'rdmacm_iwarp', 'rdmacm_ib', 'rdmacm_roce', 'yaml', 'rich'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "rdmacm_iwarp\n"

@@ -1,0 +1,55 @@
+"""The message protocol written out from docs/protocol.md, spoken through raw framing."""
+
+import os
+import struct
+import time
+from pathlib import Path
+
+import rdmacm_core as rdma
+
+PATIENCE = 30
+DATA, BEGIN, MORE, OFFER, ABORT = 1, 2, 3, 4, 5
+COMMIT, CREDIT, GRANT, WRITTEN, CLOSE = 16, 17, 18, 19, 20
+
+
+def frame(kind, body=b"", credits=0, word=0, size=0):
+    return struct.pack("!QIBxH", size, word, kind, credits) + body
+
+
+def greeting(nonce=b"12345678", version=1, features=3, credits=32, data=b""):
+    head = b"\xd2\x4d" + struct.pack("!BBBBH", version, 1, features, len(data), credits)
+    return head + (4160).to_bytes(3) + (1 << 30).to_bytes(5) + nonce + data
+
+
+def dial(ends, listener, **fields):
+    address, data = listener.addresses[0], greeting(**fields)
+    return ends.keep(rdma.connect(address, framing="raw", private_data=data, timeout=PATIENCE))
+
+
+def scripted_pair(ends, **settings):
+    listener = ends.listen(**settings)
+    accepted = ends.submit(listener.accept, PATIENCE)
+    peer = dial(ends, listener)
+    peer.send(frame(COMMIT))
+    return peer, ends.keep(accepted.result())
+
+
+def next_frame(peer, kind):
+    while (message := peer.recv(PATIENCE))[12] != kind:
+        pass
+    return message
+
+
+def next_window(peer):
+    return rdma.RemoteRegion(*struct.unpack("!QII", next_frame(peer, GRANT)[16:]))
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)

@@ -1,0 +1,97 @@
+"""Version 1 of what is stored or sent. These bytes must keep their meaning in every release."""
+
+import contextlib
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rdmacm_core as rdma
+from rdmacm_core.endpoint import wire
+from tests.endpoint import scripted
+from tests.endpoint.scripted import PATIENCE, frame, next_frame
+from tests.support.fuzzing import parser_settings
+
+
+def test_region_token():
+    token = bytes.fromhex("524d5201 cafef00d 00007f0000001000 0000000000002000")
+    remote = rdma.RemoteRegion.from_bytes(token)
+    assert remote == rdma.RemoteRegion(0x7F0000001000, 0xCAFEF00D, 8192)
+    assert remote.to_bytes() == token
+    assert remote[16:32] == rdma.RemoteRegion(0x7F0000001010, 0xCAFEF00D, 16)
+    assert "cafef00d" not in repr(remote).lower() and str(0xCAFEF00D) not in repr(remote)
+
+
+@pytest.mark.parametrize(
+    ("token", "cause"),
+    [(b"", "not a region token"), (b"RMR\2" + bytes(20), "version 2"), (b"RMR\1", "24 bytes")],
+)
+def test_bad_region_token(token, cause):
+    with pytest.raises(rdma.InvalidArgument, match=cause):
+        rdma.RemoteRegion.from_bytes(token)
+
+
+@parser_settings
+@given(
+    st.sampled_from([b"", b"RMR", b"RMR\1"]),
+    st.binary(max_size=24) | st.binary(min_size=20, max_size=20),
+)
+def test_any_token_round_trips_or_is_refused(start, rest):
+    with contextlib.suppress(rdma.InvalidArgument):
+        assert rdma.RemoteRegion.from_bytes(start + rest).to_bytes() == start + rest
+
+
+@parser_settings
+@given(
+    st.sampled_from([b"", b"\xd2\x4d", b"\xd2\x4d\1\1", b"\xd2\x4d\1\2\3\0"]),
+    st.binary(max_size=60),
+)
+def test_any_greeting_round_trips_or_is_a_violation(start, rest):
+    with contextlib.suppress(wire.Violation):
+        assert (start + rest).startswith(wire.decode_greeting(start + rest).encode())
+
+
+def test_a_whole_conversation(ends):
+    listener = ends.listen(private_data=b"hi")
+    accepted = ends.submit(listener.accept, PATIENCE)
+    peer = scripted.dial(ends, listener, data=b"v1")
+    assert peer.private_data == bytes.fromhex("d24d 01 02 03 02 0020 001040 0040000000") + b"hi"
+    peer.send(frame(scripted.COMMIT))
+    conn = ends.keep(accepted.result())
+    assert conn.private_data == b"v1"
+
+    peer.send(frame(scripted.BEGIN, b"dropped", size=100))
+    peer.send(frame(scripted.ABORT))
+    peer.send(frame(scripted.BEGIN, b"frag", size=9))
+    peer.send(frame(scripted.MORE, b"ments"))
+    assert conn.recv(PATIENCE) == b"fragments"
+
+    peer.send(frame(scripted.OFFER, word=1 << 20, size=5))
+    received = ends.submit(conn.recv, PATIENCE)
+    grant = next_frame(peer, scripted.GRANT)
+    assert grant[:16] == frame(scripted.GRANT, word=1)
+    peer.write(peer.register(b"large"), rdma.RemoteRegion(*struct.unpack("!QII", grant[16:])))
+    peer.send(frame(scripted.WRITTEN, word=5))
+    assert received.result() == b"large"
+    assert peer.recv(PATIENCE)[:16] == frame(scripted.GRANT, word=2)
+
+    conn.send(b"small")
+    assert peer.recv(PATIENCE) == bytes.fromhex("0000000000000000 00000002 01 00 0000") + b"small"
+    conn.close()
+    assert peer.recv(PATIENCE) == frame(scripted.CLOSE)
+
+
+def test_a_newer_client_with_unknown_features_is_answered_in_our_version(ends):
+    listener = ends.listen()
+    ends.submit(listener.accept, PATIENCE)
+    assert scripted.dial(ends, listener, version=9, features=0xF3).private_data[2] == 1
+
+
+def test_a_peer_without_write_gets_large_messages_in_fragments(ends):
+    listener = ends.listen()
+    accepted = ends.submit(listener.accept, PATIENCE)
+    peer = scripted.dial(ends, listener, features=0)
+    peer.send(frame(scripted.COMMIT))
+    ends.keep(accepted.result()).send(bytes(50_000))
+    assert peer.recv(PATIENCE)[:16] == frame(scripted.BEGIN, size=50_000)
