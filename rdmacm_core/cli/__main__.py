@@ -1,0 +1,3 @@
+from rdmacm_core.cli import main
+
+main()

@@ -1,0 +1,148 @@
+"""The asyncio endpoints and channel, against each other and against blocking peers."""
+
+import asyncio
+import itertools
+from collections.abc import Coroutine
+from typing import Any
+
+import pytest
+
+import rdmacm_core as rdma
+from rdmacm_core import EventType, aio
+from rdmacm_core.testing.checks import needs
+from rdmacm_core.testing.checks.messages import EACH_FRAMING, echo
+from rdmacm_core.testing.rig import Rig
+from rdmacm_core.testing.side import pattern, same
+
+
+def _run(rig: Rig, check: Coroutine[Any, Any, None]) -> None:
+    asyncio.run(asyncio.wait_for(check, 2 * rig.patience))
+
+
+async def _listen(rig: Rig, **settings: Any) -> aio.Listener:
+    return await aio.listen(rig.new_config(), linger=rig.patience, **settings)
+
+
+async def _pair(rig: Rig, **settings: Any) -> tuple[aio.Connection, aio.Connection]:
+    async with await _listen(rig, **settings) as listener:
+        connecting = aio.connect(str(listener.addresses[0]), **rig.client_settings(**settings))
+        client, server = await asyncio.gather(connecting, listener.accept())
+    rig.callback(client.abort)
+    rig.callback(server.abort)
+    return client, server
+
+
+class AsyncioChecks:
+    def test_channel_yields_events_to_async_for(self, rig: Rig) -> None:
+        listener = rig.listening()
+        client = rig.ready(listener.address)
+
+        async def check() -> None:
+            asyncio.get_running_loop().call_later(0.005, client.id.connect)
+            async for event in listener.inbox.channel:
+                rig.own(event.id)
+                assert event.type is EventType.CONNECT_REQUEST
+                return
+            raise AssertionError("the iteration ended without an event")
+
+        _run(rig, check())
+
+    def test_asyncio_server_talks_to_a_blocking_process(self, rig: Rig) -> None:
+        async def check() -> None:
+            async with await _listen(rig) as listener:
+                address = listener.addresses[0]
+                peer = rig.fork(lambda parent: echo(rig.connect(address), parent))
+                async with await listener.accept() as server:
+                    for size in 0, 5, 4161, rig.target.large:
+                        await server.send(pattern(size))
+                        assert same(await server.recv(), pattern(size))
+                await asyncio.to_thread(peer.hear)
+
+        _run(rig, check())
+
+    @EACH_FRAMING
+    def test_asyncio_client_talks_to_a_blocking_server(self, rig: Rig, framing: str) -> None:
+        listener = rig.listen(framing=framing)
+        serving = rig.start(lambda: echo(rig.accept(listener), None))
+
+        async def check() -> None:
+            settings = rig.client_settings(framing=framing)
+            async with await aio.connect(str(listener.addresses[0]), **settings) as client:
+                await client.send(pattern(2000))
+                assert await client.recv_into(landing := bytearray(2000)) == 2000
+                assert same(landing, pattern(2000))
+
+        _run(rig, check())
+        serving.result()
+
+    def test_cancelled_recv_loses_no_message(self, rig: Rig) -> None:
+        messages = [pattern(size) for size in (9, rig.target.large, 0, 70000, 9)]
+
+        async def check() -> None:
+            client, server = await _pair(rig)
+
+            async def send_all() -> None:
+                for message in messages:
+                    await client.send(message)
+
+            sending = asyncio.create_task(send_all())
+            for message in messages:
+                for turns in itertools.count(1):
+                    receiving = asyncio.ensure_future(server.recv())
+                    for _ in range(turns):
+                        await asyncio.sleep(0)
+                    receiving.cancel()
+                    await asyncio.wait([receiving])
+                    if not receiving.cancelled():
+                        assert same(receiving.result(), message)
+                        break
+            await sending
+
+        _run(rig, check())
+
+    def test_cancelled_send_leaves_no_part_of_a_message(self, rig: Rig) -> None:
+        async def check() -> None:
+            client, server = await _pair(rig)
+            for turns in 1, 2, 4, 16:
+                buffer = bytearray(data := pattern(rig.target.large, turns))
+                receiving = asyncio.ensure_future(server.recv())
+                sending = asyncio.ensure_future(client.send(buffer))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                sending.cancel()
+                await asyncio.wait([sending])
+                buffer[:] = bytes(len(buffer))
+                await client.send(b"next")
+                # A send that was cancelled as it finished may have gone whole.
+                if len(first := await receiving) != 4 or not sending.cancelled():
+                    assert same(first, data)
+                    first = await server.recv()
+                assert same(first, b"next")
+
+        _run(rig, check())
+
+    @needs("read", "write")
+    def test_asyncio_reads_and_writes_a_region(self, rig: Rig) -> None:
+        async def check() -> None:
+            client, server = await _pair(rig)
+            memory = bytearray(pattern(5000) + bytes(5000))
+            remote = server.export(rig.own(server.register(memory, access="rw")))
+            local = rig.own(client.register(bytearray(5000), access=""))
+            await client.read(local, remote[:5000])
+            await client.write(local, remote[5000:])
+            await client.flush()
+            assert same(memory, pattern(5000) * 2)
+
+        _run(rig, check())
+
+    def test_close_wakes_waiting_tasks_on_both_ends(self, rig: Rig) -> None:
+        async def check() -> None:
+            client, server = await _pair(rig)
+            waiting = [asyncio.ensure_future(end.recv()) for end in (client, server)]
+            await asyncio.sleep(0.005)
+            await client.close()
+            for task in waiting:
+                with pytest.raises(rdma.ConnectionClosed):
+                    await task
+
+        _run(rig, check())

@@ -1,0 +1,34 @@
+"""Every backend that needs no device passes the suite that we ship."""
+
+import pytest
+
+from rdmacm_core.testing import Target, TransportSuite
+from tests.support import send_only
+from tests.support.example import registered
+from tests.support.targets import SOFT_TARGETS
+
+
+class TestSoftIwarp(TransportSuite):
+    @pytest.fixture
+    def target(self):
+        return SOFT_TARGETS["iwarp"]
+
+
+class TestSoftRoce(TransportSuite):
+    @pytest.fixture
+    def target(self):
+        return SOFT_TARGETS["roce"]
+
+
+class TestSoftIb(TransportSuite):
+    @pytest.fixture
+    def target(self):
+        return SOFT_TARGETS["ib"]
+
+
+class TestSendOnly(TransportSuite):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def target(cls):
+        with registered(send_only):
+            yield Target("sendonly://@rdmacm-test-{}", large=1 << 19, many=50)
