@@ -9,7 +9,7 @@ import errno
 from collections import deque
 
 from rdmacm_core.endpoint import wire
-from rdmacm_core.endpoint.gather import Cursor
+from rdmacm_core.endpoint.gather import Cursor, Staging
 from rdmacm_core.endpoint.protocol import MESSAGE_OVERHEAD, Layout, Protocol
 from rdmacm_core.endpoint.receiving import Intake, Landing, Offered
 from rdmacm_core.endpoint.sending import Send
@@ -43,6 +43,7 @@ class Framed(Protocol):
         """How many of our messages the peer has said that it has, in 32 bits."""
         self._peer = wire.Greeting(0)
         self._sends: deque[Send] = deque()
+        self.staging = Staging()
         self._farewell: Operation | None = None
         self._final_flush: Flush | None = None
         self._fragments: bytearray | None = None
@@ -259,6 +260,7 @@ class Framed(Protocol):
             self._intake.pull()
 
     def rest(self) -> None:
+        self.staging.clear()
         if self._intake:
             self._intake.rest()
 
@@ -281,6 +283,7 @@ class Framed(Protocol):
             self._intake.release()
         self._intake = self._fragments = None
         self._sends.clear()
+        self.staging.clear()
         if self.landing:
             self.landing.done, self.landing = True, None
         super().release(error)

@@ -1,6 +1,7 @@
 """Walks a message that lies in several buffers, and allocates room for one that is arriving."""
 
 import functools
+import mmap
 from collections.abc import Callable, Sequence
 
 from rdmacm_core.verbs import BufferLike, as_bytes
@@ -11,7 +12,8 @@ _SEQUENCES = (list, tuple)
 
 SMALL_PART = 128 * 1024
 """Neighbouring parts below this size are copied together, which is cheaper than a key for each."""
-_LONGEST_RUN = 512 * 1024  # Such a copy stays in the cache, and its memory in the allocator.
+_LONGEST_RUN = 512 * 1024  # Such a copy stays in the cache.
+_KEPT_RUNS = 4
 
 
 def parts_of(buffers: Buffers, *, writable: bool = False) -> list[memoryview]:
@@ -27,6 +29,31 @@ def scatter(source: memoryview | bytearray, parts: Sequence[memoryview]) -> None
         size = min(len(part), len(rest))
         part[:size] = rest[:size]
         rest = rest[size:]
+
+
+def gather(parts: Sequence[memoryview], destination: memoryview) -> None:
+    """Copy all of `parts` into the start of `destination`."""
+    at = 0
+    for part in parts:
+        destination[at : at + len(part)] = part
+        at += len(part)
+
+
+class Staging:
+    """Memory for runs of small parts. It is used again, since fresh pages cost more than a copy."""
+
+    def __init__(self) -> None:
+        self._free: list[memoryview] = []
+
+    def take(self) -> memoryview:
+        return self._free.pop() if self._free else untouched(_LONGEST_RUN)
+
+    def give_back(self, run: memoryview | None) -> None:
+        if run is not None and len(self._free) < _KEPT_RUNS:
+            self._free.append(run)
+
+    def clear(self) -> None:
+        self._free.clear()
 
 
 class Cursor:
@@ -60,6 +87,14 @@ class Cursor:
             part = part[:size]
         self.remaining -= len(part)
         return part
+
+
+def untouched(size: int) -> memoryview:
+    """Zeros, of which only what is written becomes resident."""
+    try:
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    except OSError as error:
+        raise MemoryError from error
 
 
 def uninitialised(size: int) -> bytearray:

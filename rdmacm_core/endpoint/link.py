@@ -298,7 +298,7 @@ class Link:
         return worked
 
     def rest(self) -> None:
-        with self.lock, suppress(OSError):  # With no memory for it, things stay as they are.
+        with self.lock, suppress(OSError, MemoryError):  # Then things stay as they are.
             self.protocol.rest()
 
     def after_turn(self) -> None:

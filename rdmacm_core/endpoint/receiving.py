@@ -1,12 +1,19 @@
 """Message framing, inward: a large message, which the peer writes into windows that we grant."""
 
-import mmap
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rdmacm_core.endpoint import wire
-from rdmacm_core.endpoint.gather import Cursor, clear, scatter, uninitialised
+from rdmacm_core.endpoint.gather import (
+    Cursor,
+    Staging,
+    clear,
+    gather,
+    scatter,
+    uninitialised,
+    untouched,
+)
 from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import RdmaError
 from rdmacm_core.verbs import Access, MemoryRegion, ProtectionDomain
@@ -43,6 +50,8 @@ class Window:
     length: int
     pieces: list[memoryview]
     """Where a run of small parts goes from the region. Empty if the region is the destination."""
+    run: memoryview | None = None
+    """Staging memory, to give back when the region is closed."""
 
 
 class Offered:
@@ -95,13 +104,14 @@ class Offered:
         self._cursor = Cursor([view[granted:]], self.size - granted)
         return view
 
-    def next_window(self, pd: ProtectionDomain) -> Window:
+    def next_window(self, pd: ProtectionDomain, staging: Staging) -> Window:
         assert self._cursor
         offset = self.size - self._cursor.remaining
         pieces = self._cursor.take_window(self._window_size)
-        view = pieces.pop() if len(pieces) == 1 else memoryview(bytearray(sum(map(len, pieces))))
+        run = staging.take() if len(pieces) > 1 else None
+        view = pieces.pop() if run is None else run[: sum(map(len, pieces))]
         region = pd.register_view(self._cleared(view), _WRITABLE)
-        return Window(self, region, offset, len(view), pieces)
+        return Window(self, region, offset, len(view), pieces, run)
 
     def _cleared(self, view: memoryview) -> memoryview:
         if self.buffer is not None and self.size > _LARGEST_CLEARED_AT_ONCE:
@@ -112,18 +122,12 @@ class Offered:
         """Carry on in a buffer of our own, with what has come so far."""
         assert self.landing
         parts, self.landing = self.landing.parts, None
-        view, at = self.land_in_own_buffer(), 0
-        for piece in Cursor(parts, self.received).take(self.received):
-            view[at : at + len(piece)] = piece
-            at += len(piece)
+        view = self.land_in_own_buffer()
+        gather(Cursor(parts, self.received).take(self.received), view)
         for window in windows:
             if window.message is self:
                 window.region.move(view[window.offset : window.offset + window.length])
                 window.pieces = []
-
-
-def _new_spare(size: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # Only what is written is resident.
 
 
 def _close_window(window: Window, written: int) -> None:
@@ -154,6 +158,7 @@ class Intake:
     def __init__(self, framed: "Framed") -> None:
         self._framed = framed
         self.windows: deque[Window] = deque()
+        self._staging = Staging()
 
     def on_offer(self, size: int, window_size: int) -> None:
         framed, self._offers = self._framed, wire.next_offer(self._offers)
@@ -187,6 +192,7 @@ class Intake:
     def on_written(self, length: int) -> None:
         window = self.windows.popleft()
         _close_window(window, length)
+        self._staging.give_back(window.run)
         if window is self._ahead:
             self._ahead = None
         elif (message := window.message) and not length:
@@ -199,7 +205,7 @@ class Intake:
     def _grant(self) -> None:
         framed, offered, windows = self._framed, self._framed.offered, self.windows
         while offered and offered.needs_window and len(windows) < wire.MAX_WINDOWS:
-            self._send_grant(offered.next_window(framed.pd), offered.number)
+            self._send_grant(offered.next_window(framed.pd, self._staging), offered.number)
         for_inbox = offered.size if offered and not offered.landing else 0
         if (
             self._spare_size
@@ -210,7 +216,7 @@ class Intake:
         ):
             size, self._spare_size = self._spare_size, 0
             if self._spare is None or len(self._spare) != size:
-                self._spare = _new_spare(size)
+                self._spare = untouched(size)
             self._ahead = Window(None, framed.pd.register_view(self._spare, _WRITABLE), 0, size, [])
             self._send_grant(self._ahead, wire.next_offer(self._offers))
 
@@ -220,9 +226,10 @@ class Intake:
         self._framed.send_control(wire.GRANT, body, number)
 
     def rest(self) -> None:
-        """Give back the pages of the spare memory."""
+        """Give back the pages of the spare and staging memory."""
+        self._staging.clear()
         if self._spare is not None and self._ahead:
-            self._ahead.region.move(_new_spare(self._ahead.length), written_only=True)
+            self._ahead.region.move(untouched(self._ahead.length), written_only=True)
         self._spare = None
 
     def discard(self) -> None:

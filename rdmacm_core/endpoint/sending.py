@@ -1,10 +1,11 @@
 """Message framing, outward: whole, in fragments, or written into windows that the peer grants."""
 
+import functools
 from collections import deque
 from typing import TYPE_CHECKING
 
 from rdmacm_core.endpoint import wire
-from rdmacm_core.endpoint.gather import Cursor
+from rdmacm_core.endpoint.gather import Cursor, gather
 from rdmacm_core.endpoint.workqueue import Flush, Operation
 from rdmacm_core.errors import RdmaError
 from rdmacm_core.verbs import Access, MemoryRegion, Opcode, Sge
@@ -102,12 +103,15 @@ class Send(Outgoing):
         if not 0 < length <= framed.layout.window or (address + length) >> 64:
             raise wire.Violation("the peer granted a window that is empty, too large or wraps")
         pieces = self._cursor.take_window(length - self._filled)
-        source = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+        source, run = pieces[0], None
+        if len(pieces) > 1:
+            gather(pieces, run := framed.staging.take())
+            source = run[: sum(map(len, pieces))]
         self._regions.append(region := framed.pd.register_view(source, Access.NONE))
         framed.work.post(
             Opcode.WRITE,
             Sge(region.address, region.length, region.lkey),
-            self._region_done,
+            functools.partial(self._written, run),
             address + self._filled,
             rkey,
         )
@@ -118,6 +122,10 @@ class Send(Outgoing):
             self._filled = 0
             if not self._cursor.remaining:
                 self._finish_posting()
+
+    def _written(self, run: memoryview | None) -> None:
+        self._region_done()
+        self._framed.staging.give_back(run)
 
     def _finish_posting(self) -> None:
         self.posted = True
