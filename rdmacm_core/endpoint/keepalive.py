@@ -62,8 +62,8 @@ class Keepalive:
         protocol = link.protocol
         if self._probe and not self._probe.done:
             link.pump(pull=False)
-        seen = protocol.receives_seen, protocol.sends_seen
-        # A send may complete with no peer there. But none does behind a probe, so those that still
+        seen = protocol.receives_seen, protocol.work.retired_id
+        # A send may complete with no peer there. But none retires behind a probe, so those that
         # do are ahead of it, and show that a slow link is moving.
         heard = seen != self._seen if self._probe else seen[0] != self._seen[0]
         self._seen = seen

@@ -65,7 +65,7 @@ class Protocol(ABC):
         self.messages_sent = self.messages_received = self.bytes_sent = self.bytes_received = (
             self.credit_waits
         ) = 0
-        self.receives_seen = self.sends_seen = 0
+        self.receives_seen = 0
         self.layout = layout
         self.largest_at_once = layout.inline_size
         self.pd = qp.pd
@@ -140,7 +140,6 @@ class Protocol(ABC):
                 if completion[1]:
                     return self._on_failure(completion[1])
                 if wr_id >= FIRST_SEND_ID:
-                    self.sends_seen += 1
                     self.work.retire(wr_id)
                     continue
                 if wr_id != self._next_slot:

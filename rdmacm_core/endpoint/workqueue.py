@@ -42,7 +42,10 @@ class Operation:
 
 
 class WorkQueue:
-    """Requests retire in order, so one signalled completion accounts for all before it."""
+    """Requests retire in order: a signalled completion accounts for all before it but READs.
+
+    Linux's siw completes a SEND or WRITE as soon as it is out, ahead of any unanswered READ.
+    """
 
     def __init__(self, qp: QueuePair, signal_every: int) -> None:
         self.qp = qp
@@ -50,7 +53,8 @@ class WorkQueue:
         self.room = self.depth
         """Places for messages and transfers. Control messages may take it below zero."""
         self.signal_every = signal_every
-        self._last_id = self._retired_id = FIRST_SEND_ID
+        self._last_id = self._completed_id = self.retired_id = FIRST_SEND_ID
+        self._unanswered_reads: deque[int] = deque()
         self._marks: deque[tuple[int, Callable[[], object]]] = deque()
         self._controls: deque[tuple[bytes, Callable[[], object] | None]] = deque()
 
@@ -80,7 +84,8 @@ class WorkQueue:
         address: int = 0,
         rkey: int = 0,
     ) -> None:
-        self.qp.post_send(SendRequest(opcode, (local,), self._mark(1, then), True, address, rkey))
+        wr_id = self._mark(opcode, 1, then)
+        self.qp.post_send(SendRequest(opcode, (local,), wr_id, True, address, rkey))
 
     def post_spans(
         self,
@@ -90,11 +95,16 @@ class WorkQueue:
         spans: memoryview,
         then: Callable[[], object],
     ) -> None:
-        self.qp.post_spans(opcode, local, *remote, spans, self._mark(len(spans) // 3, then))
+        self.qp.post_spans(opcode, local, *remote, spans, self._mark(opcode, len(spans) // 3, then))
 
     def retire(self, wr_id: int) -> None:
-        self.room += wr_id - self._retired_id
-        self._retired_id = wr_id
+        if reads := self._unanswered_reads:
+            if wr_id == reads[0]:
+                reads.popleft()
+            self._completed_id = max(wr_id, self._completed_id)
+            wr_id = min(self._completed_id, reads[0] - 1) if reads else self._completed_id
+        self.room += wr_id - self.retired_id
+        self.retired_id = wr_id
         while self._controls and self.room > -_CONTROL_ROOM:
             self.send(*self._controls.popleft())
         while self._marks and self._marks[0][0] <= wr_id:
@@ -104,10 +114,12 @@ class WorkQueue:
         self._marks.clear()
         self._controls.clear()
 
-    def _mark(self, count: int, then: Callable[[], object]) -> int:
+    def _mark(self, opcode: Opcode, count: int, then: Callable[[], object]) -> int:
         self.room -= count
         self._last_id += count
         self._marks.append((self._last_id, then))
+        if opcode is Opcode.READ:
+            self._unanswered_reads.append(self._last_id)
         return self._last_id
 
 

@@ -1,12 +1,13 @@
 """Several devices at once, the choice between them, and the settings of each."""
 
+import asyncio
 import socket
 import time
 
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core import CmId, EventChannel, EventType
+from rdmacm_core import CmId, EventChannel, EventType, aio
 from rdmacm_core.transport import interface_addresses
 from rdmacm_core.verbs import Opcode, QpInit, QpState, RecvRequest, SendRequest, WcStatus
 from tests.lab.guest.support import PATIENCE, assert_carries, connect_to
@@ -180,3 +181,23 @@ def test_abandoning_a_connect_on_siw_does_not_wait_for_the_peer(own):
     cm_id.close()
     assert time.monotonic() - start < 5, "siw gives up by itself after 10 s"
     silent.accept()[0].close()
+
+
+def test_a_read_is_not_taken_for_done_when_later_sends_complete(own, link):
+    """siw completes a SEND as soon as it is out, ahead of a READ that was posted before it."""
+    source, sink = b"x" * (16 << 20), bytearray(16 << 20)
+
+    async def check():
+        async with await aio.listen(f"{link.transport}://{link.guest}:0") as listener:
+            connecting = aio.connect(str(listener.addresses[0]), timeout=PATIENCE)
+            client, server = await asyncio.gather(connecting, listener.accept())
+        async with client, server:
+            remote = server.export(server.register(source, "r"))
+            reading = asyncio.create_task(client.read(client.register(sink), remote))
+            await asyncio.sleep(0)
+            for _ in range(20):  # One in 15 is signalled.
+                await client.send(b"")
+            await reading
+            assert sink[-1:] == b"x"
+
+    asyncio.run(asyncio.wait_for(check(), 2 * PATIENCE))
