@@ -93,6 +93,8 @@ class Peer:
             signal.setitimer(signal.ITIMER_REAL, 10 * self._patience)
             self.tell(run(self))
         except BaseException:
+            # Our end may fail the check before it comes to hear why.
+            os.write(2, f"the other process failed:\n{traceback.format_exc()}".encode())
             self._pipe.send((False, traceback.format_exc()))
         finally:
             os._exit(0)
