@@ -130,10 +130,18 @@ class Peer:
         self._pipe.close()
 
 
+def _thread_ids() -> list[str]:
+    """A listing can skip a live thread while another exits, so two in a row must agree."""
+    previous, listed = None, os.listdir("/proc/self/task")
+    while listed != previous:
+        previous, listed = listed, os.listdir("/proc/self/task")
+    return listed
+
+
 def holdings() -> set[str]:
     """This process's threads and descriptors, each as a line of text."""
     names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
-    held = {f"thread {id} {names.get(id, '')}" for id in os.listdir("/proc/self/task")}
+    held = {f"thread {id} {names.get(id, '')}" for id in _thread_ids()}
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(FileNotFoundError):  # Such as the one that the listing used.
             held.add(f"descriptor {descriptor} {os.readlink(f'/proc/self/fd/{descriptor}')}")
