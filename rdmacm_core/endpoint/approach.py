@@ -48,16 +48,17 @@ class Approach:
         self, reception: "Reception", event: Event, greeting: wire.Greeting | None
     ) -> None:
         first = event.id
-        assert first.peer_address and first.local_address
+        assert first.peer_address and first.local_address and first.device
         self._reception = reception
         self.greeting = greeting
         self.private_data = greeting.private_data if greeting else event.private_data
         self.peer_address = first.peer_address.on(first.transport)
         self.local_address = first.local_address.on(first.transport)
         self.transport, self.backend = first.transport or "", first.backend or ""
-        overhead = wire.REPLY_OVERHEAD if greeting else 0
+        capabilities, framed = first.device.capabilities, greeting is not None
         self.limits = {
-            call: first.private_data_limit(call) - overhead for call in ("accept", "reject")
+            call: first.private_data_limit(call) - wire.overhead(call, capabilities) * framed
+            for call in ("accept", "reject")
         }
         self.requests: dict[CmId, tuple[Event, wire.Greeting | None]] = {first: (event, greeting)}
         self.attempts = 1

@@ -10,7 +10,7 @@ from rdmacm_core.endpoint.layout import layout_for, read_depths
 
 
 def check_listener(config: EndpointConfig, roots: Sequence[CmId], data: bytes) -> None:
-    overhead = wire.REPLY_OVERHEAD if config.framing == "message" else 0
+    framed = config.framing == "message"
     for root in roots:
         for binding in root._fanout.endpoints.values() if root._fanout else [root._binding]:
             assert binding is not None
@@ -19,5 +19,5 @@ def check_listener(config: EndpointConfig, roots: Sequence[CmId], data: bytes) -
                 capabilities = device.capabilities
                 layout_for(config, device)
                 read_depths(config, device)
-            limit = capabilities.max_accept_data - overhead
+            limit = capabilities.max_accept_data - wire.overhead("accept", capabilities) * framed
             checked_private_data(data, limit, "accept", binding.fabric)

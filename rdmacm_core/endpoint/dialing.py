@@ -217,8 +217,10 @@ class Dialer:
         return None
 
     def _request(self, attempt: Attempt, cm_id: CmId) -> None:
-        framed = self._config.framing == "message"
-        limit = cm_id.private_data_limit("connect") - wire.REQUEST_OVERHEAD * framed
+        assert cm_id.device
+        limit = cm_id.private_data_limit("connect")
+        if self._config.framing == "message":
+            limit -= wire.overhead("connect", cm_id.device.capabilities)
         checked_private_data(self._data, limit, "connect", f"{cm_id.backend} {cm_id.transport}")
         attempt.link = link = Link(cm_id, self._config, self._domain)
         link.initiator = True

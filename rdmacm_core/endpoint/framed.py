@@ -53,6 +53,7 @@ class Framed(Protocol):
 
     def meet(self, peer: wire.Greeting) -> None:
         self._peer = peer
+        self.probe_target = peer.probe_target
         self.credits = peer.credits
         self.payload_size = min(peer.slot_size, self.layout.inline_size) - HEADER.size
         self.largest_at_once = min(self.payload_size, peer.max_message_size)

@@ -1,4 +1,4 @@
-"""Finds a dead host with an empty READ, which the peer's adapter answers without its Python."""
+"""Finds a dead host with a tiny READ, which the peer's adapter answers without its Python."""
 
 import errno
 import math
@@ -62,7 +62,7 @@ class Keepalive:
         protocol = link.protocol
         if self._probe and not self._probe.done:
             link.pump(pull=False)
-        seen = protocol.receives_seen, protocol.work.retired_id
+        seen = protocol.receives_seen + protocol.work.reads_answered, protocol.work.retired_id
         # A send may complete with no peer there. But none retires behind a probe, so those that
         # do are ahead of it, and show that a slow link is moving.
         heard = seen != self._seen if self._probe else seen[0] != self._seen[0]

@@ -43,7 +43,7 @@ def read_depths(config: EndpointConfig, device: Device) -> tuple[int, int]:
             depth = min(_READ_DEPTH, limit)
         elif depth > limit:
             raise ConfigError(f"{name} is {depth}, and device {device.name} allows {limit}")
-        # Message framing confirms by an empty READ, even where the user's own are turned off.
+        # Message framing confirms by a READ, even where the user's own are turned off.
         depths.append(max(depth, min(limit, config.framing == "message")))
     return depths[0], depths[1]
 

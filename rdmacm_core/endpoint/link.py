@@ -31,7 +31,7 @@ from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import ConnectionClosed, DeviceRemoved, RdmaError, RdmaOSError
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import LONGEST_SLEEP, inherited
-from rdmacm_core.verbs import Completion
+from rdmacm_core.verbs import Access, Completion
 
 log = logging.getLogger("rdmacm.endpoint")
 
@@ -117,7 +117,13 @@ class Link:
         features = wire.TAKES_WRITES * capabilities.write | wire.SERVES_READS * reads
         features |= wire.RACING * racing
         sizes = self.protocol.credits_offered, layout.slot_size, layout.max_message_size
-        return wire.Greeting(kind, data, features, *sizes, nonce).encode()
+        target = self._register_probe_target() if capabilities.needs_probe_target else None
+        return wire.Greeting(kind, data, features, *sizes, nonce, target).encode()
+
+    def _register_probe_target(self) -> tuple[int, int]:
+        region = self.pd.register_view(memoryview(bytearray(1)), Access.REMOTE_READ)
+        self._releases.append(region.close)
+        return region.address, region.rkey
 
     def meet(self, peer: wire.Greeting | bytes, depth: int) -> None:
         """Learn what the peer said, and how many READs it allows at once."""

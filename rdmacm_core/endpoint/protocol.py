@@ -73,12 +73,13 @@ class Protocol(ABC):
         self.inbox: deque[bytearray] = deque()
         self.inbox_size = 0
         self.confirms_by_read = confirms_by_read
+        self.probe_target: tuple[int, int] | None = None
         self.pending: set[Operation] = set()
         """Every operation that the end of the connection would have to settle."""
         self.unwaited: list[Operation] = []
         """Those of them that no caller will come to collect. They outlast `begin_close`."""
         self._transfers: deque[Transfer | Flush] = deque()
-        size = layout.slots * layout.slot_size
+        size = layout.slots * layout.slot_size + 1  # A probe reads into the last byte.
         small = size <= _LARGEST_HEAP_ARENA
         arena = bytearray(size) if small else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         self._slots = self.pd.register_view(memoryview(arena), Access.LOCAL_WRITE)
@@ -185,9 +186,11 @@ class Protocol(ABC):
         self.work.signal_every = 1
 
     def new_flush(self) -> Flush:
-        return Flush(
-            Sge(self._slots.address, 0, self._slots.lkey) if self.confirms_by_read else None
-        )
+        if not self.confirms_by_read:
+            return Flush(None)
+        last_byte = self._slots.address + self._slot_count * self._slot_size
+        sink = Sge(last_byte, 1 if self.probe_target else 0, self._slots.lkey)
+        return Flush(sink, self.probe_target or (0, 0))
 
     def start_flush(self, flush: Flush, *, advance: bool = True) -> Operation:
         if not flush.done:

@@ -55,6 +55,7 @@ class WorkQueue:
         self.signal_every = signal_every
         self._last_id = self._completed_id = self.retired_id = FIRST_SEND_ID
         self._unanswered_reads: deque[int] = deque()
+        self.reads_answered = 0
         self._marks: deque[tuple[int, Callable[[], object]]] = deque()
         self._controls: deque[tuple[bytes, Callable[[], object] | None]] = deque()
 
@@ -101,6 +102,7 @@ class WorkQueue:
         if reads := self._unanswered_reads:
             if wr_id == reads[0]:
                 reads.popleft()
+                self.reads_answered += 1
             self._completed_id = max(wr_id, self._completed_id)
             wr_id = min(self._completed_id, reads[0] - 1) if reads else self._completed_id
         self.room += wr_id - self.retired_id
@@ -161,9 +163,10 @@ class Transfer(Operation):
 class Flush(Operation):
     """Done when the peer has all that was posted before it."""
 
-    def __init__(self, sink: Sge | None) -> None:
+    def __init__(self, sink: Sge | None, remote: tuple[int, int] = (0, 0)) -> None:
         self._sink = sink
-        """An empty piece of a region, or None where the connection cannot READ."""
+        """A byte or less of a region, or None where the connection cannot READ."""
+        self._remote = remote
 
     def post(self, work: WorkQueue) -> bool:
         if self.done:
@@ -173,5 +176,5 @@ class Flush(Operation):
             return self.done
         if work.room <= 0:
             return False
-        work.post(Opcode.READ, self._sink, self.finish)
+        work.post(Opcode.READ, self._sink, self.finish, *self._remote)
         return True

@@ -12,6 +12,8 @@ class Capabilities:
     read: bool = False
     """RDMA READ. One of zero bytes, with any key, must succeed: it confirms earlier requests.
     Without READ, a SEND's completion must mean that the peer gets it even if we close."""
+    needs_probe_target: bool = False
+    """An empty READ may go wrong while the device is sending, so peers get a byte to read."""
     write: bool = False
     immediate_data: bool = False
     atomics: bool = False

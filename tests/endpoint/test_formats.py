@@ -95,3 +95,27 @@ def test_a_peer_without_write_gets_large_messages_in_fragments(ends):
     peer.send(frame(scripted.COMMIT))
     ends.keep(accepted.result()).send(bytes(50_000))
     assert peer.recv(PATIENCE)[:16] == frame(scripted.BEGIN, size=50_000)
+
+
+def test_a_flush_reads_the_probe_target_that_the_peer_offers(ends):
+    domain = ends.stack.enter_context(rdma.Domain())
+    target = domain.register(bytearray(1), "r")
+    listener = ends.listen()
+    known = ends.join(listener, domain=domain)[0].export(target)
+    trailer = struct.pack("!QI", known.address, known.rkey)
+    accepted = ends.submit(listener.accept, PATIENCE)
+    greeting = scripted.greeting(features=3 | 8, data=b"v1", trailer=trailer)
+    settings = {"framing": "raw", "private_data": greeting, "domain": domain}
+    ends.keep(rdma.connect(listener.addresses[0], **settings)).send(frame(scripted.COMMIT))
+    conn = ends.keep(accepted.result())
+    assert conn.private_data == b"v1"
+    conn.flush(PATIENCE)
+    target.close()  # An empty READ would not notice.
+    with pytest.raises(rdma.ConnectionClosed):
+        conn.flush(PATIENCE)
+
+
+@pytest.mark.parametrize("trailer", [bytes(11), b"\xff" * 12], ids=["cut", "wraps"])
+def test_a_bad_probe_target_is_refused(ends, trailer):
+    with pytest.raises(rdma.Rejected):
+        scripted.dial(ends, ends.listen(), features=3 | 8, trailer=trailer)

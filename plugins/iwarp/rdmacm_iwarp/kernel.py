@@ -15,6 +15,7 @@ class KernelIwarp(KernelTransport):
     title = "iWARP"
     capabilities = Capabilities(
         read=True,
+        needs_probe_target=True,  # siw does, and this keeps the limits alike on every adapter.
         write=True,
         shared_receive_queues=True,
         external_qp=True,

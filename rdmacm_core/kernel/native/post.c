@@ -55,6 +55,9 @@ static void submit(struct batch *batch)
             result = queue->context->ops.post_recv(queue->qp, batch->recv, &bad_recv);
         /* Providers differ: an errno of either sign, or -1. */
         batch->error = result == -1 ? -(errno ? errno : EIO) : -abs(result);
+        /* siw has queued them, and refused only the doorbell: the QP is about to flush them. */
+        if (batch->error == -ENOTCONN && queue->loses_late_posts)
+            batch->error = 0;
     }
     batch->requests = batch->sges = 0;
 }

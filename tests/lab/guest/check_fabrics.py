@@ -183,8 +183,7 @@ def test_abandoning_a_connect_on_siw_does_not_wait_for_the_peer(own):
     silent.accept()[0].close()
 
 
-def test_a_read_is_not_taken_for_done_when_later_sends_complete(own, link):
-    """siw completes a SEND as soon as it is out, ahead of a READ that was posted before it."""
+def during_a_long_read(link, meanwhile):
     source, sink = b"x" * (16 << 20), bytearray(16 << 20)
 
     async def check():
@@ -195,9 +194,23 @@ def test_a_read_is_not_taken_for_done_when_later_sends_complete(own, link):
             remote = server.export(server.register(source, "r"))
             reading = asyncio.create_task(client.read(client.register(sink), remote))
             await asyncio.sleep(0)
-            for _ in range(20):  # One in 15 is signalled.
-                await client.send(b"")
+            await meanwhile(client)
             await reading
             assert sink[-1:] == b"x"
 
     asyncio.run(asyncio.wait_for(check(), 2 * PATIENCE))
+
+
+def test_a_read_is_not_taken_for_done_when_later_sends_complete(link):
+    """siw completes a SEND as soon as it is out, ahead of a READ that was posted before it."""
+
+    async def send_some(client):
+        for _ in range(20):  # One in 15 is signalled.
+            await client.send(b"")
+
+    during_a_long_read(link, send_some)
+
+
+def test_a_flush_survives_finding_the_peer_busy(link):
+    """An empty READ would not: siw answers it with the data of whatever it was sending."""
+    during_a_long_read(link, aio.Connection.flush)
