@@ -33,6 +33,8 @@ class Connection(BaseConnection):
     async def send(self, data: Buffers, timeout: float | None = None) -> None:
         deadline = math.inf if timeout is None else deadline_after(timeout)
         # The message is queued before anything is awaited, so tasks' sends keep their order.
+        if (type(data) is bytes or type(data) is bytearray) and self._send_at_once(data):
+            return
         if operation := self._start_send(data, timeout):
             await self._finish(operation, "send", timeout, deadline)
 

@@ -39,14 +39,18 @@ class Connection(BaseConnection):
         If this raises, the peer gets none of the message.
         """
         deadline = None if timeout is None else deadline_after(timeout)
+        if (type(data) is bytes or type(data) is bytearray) and self._send_at_once(data):
+            return
         if operation := self._start_send(data, timeout):
             self._finish(operation, "send", timeout, deadline)
 
     def recv(self, timeout: float | None = None) -> bytearray:
         """The next whole message. A timeout loses nothing."""
-        if timeout is None:
-            while (message := self._take()) is None:
-                self._link.turn(self._arrival, None)
+        if timeout is None and not self._readiness:
+            message = self._take() if self._protocol.inbox else None
+            while message is None:
+                if (message := self._link.turn(None, None)) is None:
+                    message = self._take()
             return message
         deadline = deadline_after(timeout)
         while (message := self._take()) is None:

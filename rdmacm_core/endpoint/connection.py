@@ -13,7 +13,6 @@ from rdmacm_core.endpoint.framed import Framed
 from rdmacm_core.endpoint.gather import Buffers, parts_of, scatter
 from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Region, RemoteRegion, locate
-from rdmacm_core.endpoint.protocol import MESSAGE_OVERHEAD
 from rdmacm_core.endpoint.readiness import Readiness
 from rdmacm_core.endpoint.receiving import Landing
 from rdmacm_core.endpoint.spans import Spans, checked_spans, whole_range
@@ -160,31 +159,29 @@ class BaseConnection:
         if readiness and self._link.registrar.generation == service.generation:
             readiness.close()
 
+    def _send_at_once(self, data: bytes | bytearray) -> bool:
+        link, protocol = self._link, self._protocol
+        with link.lock:
+            link.used = True
+            try:
+                if not (link.closing or protocol.error) and protocol.send_at_once(data):
+                    if self._readiness:
+                        self._readiness.send_blocked = False
+                    return True
+            except BaseException as error:
+                link.broke(error)
+        return False
+
     def _start_send(self, data: Buffers, timeout: float | None) -> Operation | None:
         """None if the message has gone already."""
-        link, protocol = self._link, self._protocol
-        whole: bytes | bytearray | None
-        if type(data) is bytes or type(data) is bytearray:
-            parts, whole = None, data
-        else:
-            parts = parts_of(data)
-            small = sum(map(len, parts)) <= protocol.largest_at_once
-            whole = b"".join(parts) if small else None
-        if whole is not None and len(whole) <= protocol.largest_at_once:
-            with link.lock:
-                link.used = True
-                try:
-                    if not (link.closing or protocol.error) and protocol.send_at_once(whole):
-                        if self._readiness:
-                            self._readiness.send_blocked = False
-                        return None
-                except BaseException as error:
-                    link.broke(error)
-        parts = parts_of(data) if parts is None else parts
+        parts = parts_of(data)
+        small = sum(map(len, parts)) <= self._protocol.largest_at_once
+        if small and self._send_at_once(b"".join(parts)):
+            return None
         if timeout == 0:
             self._send_copy(parts)
             return None
-        return self._start(protocol.start_send, parts)
+        return self._start(self._protocol.start_send, parts)
 
     def _send_copy(self, parts: list[memoryview]) -> None:
         """A send that may not wait goes on in the background, from a copy."""
@@ -307,13 +304,7 @@ class BaseConnection:
         with link.lock:
             if protocol.inbox:
                 link.used = True
-                message = protocol.inbox.popleft()
-                protocol.inbox_size -= len(message) + MESSAGE_OVERHEAD
-                if protocol.held_back and not protocol.error:
-                    link.guarded(protocol.on_inbox_room)
-                if protocol.offer_declined:  # Nothing else would make anyone look at it again.
-                    protocol.offer_declined = False
-                    service.call_soon(link.recall_caretaker)
+                message = link.take()
                 if self._readiness:
                     self._readiness.rearm()
                 return message

@@ -10,10 +10,10 @@ from collections import deque
 
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.gather import Cursor, Staging
-from rdmacm_core.endpoint.protocol import MESSAGE_OVERHEAD, Layout, Protocol
+from rdmacm_core.endpoint.protocol import Layout, Protocol
 from rdmacm_core.endpoint.receiving import Intake, Landing, Offered
 from rdmacm_core.endpoint.sending import Send
-from rdmacm_core.endpoint.wire import DATA, HEADER, Violation
+from rdmacm_core.endpoint.wire import COMMIT, DATA, HEADER, Violation
 from rdmacm_core.endpoint.workqueue import Flush, Operation
 from rdmacm_core.errors import ConnectionClosed, RdmaError, RdmaOSError
 from rdmacm_core.verbs import QueuePair
@@ -24,6 +24,13 @@ _HEADER_SIZE = HEADER.size
 
 
 class Framed(Protocol):
+    __slots__ = (
+        "_farewell", "_final_flush", "_fragments", "_fragments_size", "_half", "_intake",
+        "_largest_message", "_owed", "_peer", "_peer_has", "_quarter", "_sends", "credits",
+        "credits_offered", "granted_ahead", "landing", "offered", "offers_sent", "owes_abort",
+        "payload_size", "staging", "writes",
+    )  # fmt: skip
+
     def __init__(self, qp: QueuePair, layout: Layout, confirms_by_read: bool) -> None:
         self.credits = 0
         self.payload_size = -1
@@ -62,7 +69,7 @@ class Framed(Protocol):
     def commit(self) -> None:
         """Tell the listener that this attempt is the one."""
         self.ready = True
-        self.send_control(wire.COMMIT)
+        self.send_control(COMMIT)
 
     # Outward
 
@@ -70,15 +77,17 @@ class Framed(Protocol):
     def can_start_send(self) -> bool:
         return not self._sends and self.credits > self.owes_abort and self.work.room > 0
 
-    def send_at_once(self, data: bytes | bytearray | memoryview) -> bool:
-        work = self.work
-        if self._sends or self.owes_abort or not self.credits or work.room <= 0:
+    def send_at_once(self, data: bytes | bytearray) -> bool:
+        work, size = self.work, len(data)
+        if size > self.largest_at_once or self._sends or self.owes_abort:
             return False
-        self.credits -= 1
+        if not self.credits or work.room <= 0:
+            return False
         returned = self._release_credits() if self._owed >= self._quarter else 0
         work.send(_pack_header(0, self.messages_received & 0xFFFFFFFF, DATA, returned) + data)
+        self.credits -= 1
         self.messages_sent += 1
-        self.bytes_sent += len(data)
+        self.bytes_sent += size
         return True
 
     def start_send(self, parts: list[memoryview]) -> Operation:
@@ -151,29 +160,32 @@ class Framed(Protocol):
 
     # Inward
 
-    def on_message(self, start: int, end: int) -> None:
-        if end - start < _HEADER_SIZE:
+    def on_message(self, start: int, length: int) -> None:
+        if (length := length - _HEADER_SIZE) < 0:
             raise Violation("the peer sent a message with no header")
         size, word, kind, credits = _unpack_header(self._arena, start)
-        body = self._arena[start + _HEADER_SIZE : end]
+        start += _HEADER_SIZE
+        body = self._arena[start : start + length]
         if credits:
             self.credits += credits
             if self.credits > self._peer.credits:
                 raise Violation("the peer returned more credits than it gave")
-        if kind >= wire.COMMIT:
+        if kind >= COMMIT:
             self.repost()
             return self._on_control(kind, word, body)
-        self._owed += 1
-        if self._owed > self.credits_offered:
+        self._owed = owed = self._owed + 1
+        if owed > self.credits_offered:
             raise Violation("the peer sent more than its credits allow")
         if kind == DATA and self.ready and self._fragments is None and self.offered is None:
-            if end - start - _HEADER_SIZE > self._largest_message:
-                self._refuse_size(len(body))
+            if length > self._largest_message:
+                self._refuse_size(length)
             self._peer_has = word or self._peer_has
-            self.deliver(bytearray(body))
+            self.inbox.append(body)
+            self.messages_received += 1
+            self.bytes_received += length
         else:
             self._on_part(kind, word, size, body)
-        if self._owed >= self._half:
+        if owed >= self._half:
             self.on_inbox_room()
 
     def on_inbox_room(self) -> None:
@@ -188,7 +200,7 @@ class Framed(Protocol):
         owed, self._owed = self._owed, 0
         return owed
 
-    def _on_part(self, kind: int, word: int, size: int, body: memoryview) -> None:
+    def _on_part(self, kind: int, word: int, size: int, body: bytearray) -> None:
         between_messages = self.ready and self._fragments is None and self.offered is None
         if kind == wire.ABORT:
             self._fragments = None
@@ -213,7 +225,7 @@ class Framed(Protocol):
         limit = self.layout.max_message_size
         raise Violation(f"the peer began a message of {size} bytes; max_message_size is {limit}")
 
-    def _add_fragment(self, fragments: bytearray, body: memoryview) -> None:
+    def _add_fragment(self, fragments: bytearray, body: bytearray) -> None:
         if len(fragments) + len(body) > self._fragments_size:
             raise Violation("the peer's fragments are longer than their message")
         fragments += body
@@ -221,8 +233,8 @@ class Framed(Protocol):
             self._fragments = None
             self.deliver(fragments)
 
-    def _on_control(self, kind: int, word: int, body: memoryview) -> None:
-        if kind == wire.COMMIT and not self.ready:
+    def _on_control(self, kind: int, word: int, body: bytearray) -> None:
+        if kind == COMMIT and not self.ready:
             self.ready = True
         elif kind == wire.GRANT and len(body) >= wire.WINDOW.size and self.ready:
             self._on_grant(word, wire.WINDOW.unpack_from(body))
@@ -253,6 +265,7 @@ class Framed(Protocol):
             message.landing.size, message.landing.done = message.size, True
             self.messages_received += 1
             self.bytes_received += message.size
+            self.bytes_taken += message.size
         elif message.buffer is not None:
             self.deliver(message.buffer)
 
@@ -270,7 +283,7 @@ class Framed(Protocol):
         if landing.size is not None:
             size, landing.size = landing.size, None
             self.inbox.appendleft(bytearray().join(Cursor(landing.parts, size).take(size)))
-            self.inbox_size += size + MESSAGE_OVERHEAD
+            self.bytes_taken -= size
         elif self._intake and self.offered and self.offered.landing is landing:
             if not self.pd.device.capabilities.movable_regions:
                 return  # It is done when the message has come, or the connection has ended.

@@ -31,7 +31,8 @@ from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import ConnectionClosed, DeviceRemoved, RdmaError, RdmaOSError
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import LONGEST_SLEEP, inherited
-from rdmacm_core.verbs import Access, Completion
+from rdmacm_core.verbs import Access
+from rdmacm_core.verbs.interfaces import BRIEFLY, Outcome
 
 log = logging.getLogger("rdmacm.endpoint")
 
@@ -47,6 +48,15 @@ class Awaited(Interface):
 
 class Link:
     """Made with the service lock, from an id that is routed or has a request."""
+
+    # With more than 30 attributes and no slots, CPython looks each up in a dict.
+    __slots__ = (
+        "_addresses", "_followers", "_keepalive", "_left_by_caretaker", "_lost", "_polled",
+        "_poller", "_releases", "async_waiters", "backend", "closing", "cm_id", "config", "cq",
+        "depths", "device", "ended", "initiator", "listeners", "lock", "observer", "owners", "pd",
+        "peer_data", "peer_serves_reads", "protocol", "registrar", "reported", "retransmits",
+        "setup", "transport", "used",
+    )  # fmt: skip
 
     def __init__(self, cm_id: CmId, config: EndpointConfig, domain: Domain | None) -> None:
         self.used = False
@@ -76,7 +86,7 @@ class Link:
         self.listeners: list[Callable[[], object]] = []
         """Called with `lock` after every change."""
         self._poller: int | None = None
-        self._polled: Sequence[Completion] = ()
+        self._polled: Sequence[Outcome] = ()
         """Kept here until it is handled, so that Ctrl-C between the two loses nothing."""
         self._followers: threading.Condition | None = None
         self._left_by_caretaker = False
@@ -209,15 +219,19 @@ class Link:
             raise error
         self.protocol.fail(self._lost or failure)
 
-    def turn(self, awaited: Awaited, timeout: float | None) -> None:
-        """Wait once for the connection to move, unless `awaited` is done. Call it with no lock."""
+    def turn(self, awaited: Awaited | None, timeout: float | None) -> bytearray | None:
+        """Wait once for the connection to move, unless `awaited` is done. Call it with no lock.
+
+        With None it waits for a message, and may return one, to spare its caller the lock.
+        """
         protocol, leads = self.protocol, False
         try:
             with self.lock:
                 self.used = True
                 if protocol.has_offer:
                     self.guarded(protocol.pull)
-                if awaited.done or protocol.error:
+                done = (protocol.inbox or self.closing) if awaited is None else awaited.done
+                if done or protocol.error:
                     pass
                 elif self._poller is None:
                     leads = True
@@ -227,10 +241,13 @@ class Link:
                     self._followers.wait(min(timeout or LONGEST_SLEEP, LONGEST_SLEEP))
             if leads:
                 if not self._polled:
-                    self._polled = self.cq.poll(64, 0 if self._lost else timeout)
+                    self._polled = self.cq._poll_outcomes(0 if self._lost else timeout)
                 with self.lock:
                     self._poller, leads = None, False
                     self._absorb()
+                    more_to_do = protocol.error or self._left_by_caretaker
+                    if awaited is None and protocol.inbox and not more_to_do:
+                        return self.take()
         except BaseException as error:
             with self.lock:
                 self._poller = None if leads else self._poller
@@ -242,6 +259,19 @@ class Link:
                     raise
         if protocol.error or self._left_by_caretaker:
             self.after_turn()
+        return None
+
+    def take(self) -> bytearray:
+        """The oldest message. Call it with `lock`."""
+        protocol = self.protocol
+        message = protocol.inbox.popleft()
+        protocol.bytes_taken += len(message)
+        if protocol.held_back and not protocol.error:
+            self.guarded(protocol.on_inbox_room)
+        if protocol.offer_declined:  # Nothing else would make anyone look at it again.
+            protocol.offer_declined = False
+            service.call_soon(self.recall_caretaker)
+        return message
 
     def pump(self, *, spin: bool = False, pull: bool = True) -> bool:
         """Poll without sleeping, and say whether there was anything. Call it without `lock`."""
@@ -252,7 +282,7 @@ class Link:
                     self.guarded(protocol.pull)
                 try:
                     if not self._polled:
-                        self._polled = self.cq.poll_briefly() if spin else self.cq.poll()
+                        self._polled = self.cq._poll_outcomes(BRIEFLY if spin else 0)
                 except RdmaOSError as error:
                     self.broke(error)
                 if (worked := bool(self._polled)) or self._lost:

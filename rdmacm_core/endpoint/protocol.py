@@ -14,7 +14,8 @@ from typing import NamedTuple
 from rdmacm_core.endpoint.wire import Violation
 from rdmacm_core.endpoint.workqueue import FIRST_SEND_ID, Flush, Operation, Transfer, WorkQueue
 from rdmacm_core.errors import ConnectionClosed, InvalidArgument, RdmaError, RdmaOSError
-from rdmacm_core.verbs import Access, Completion, QueuePair, Sge, WcStatus
+from rdmacm_core.verbs import Access, QueuePair, Sge, WcStatus
+from rdmacm_core.verbs.interfaces import Outcome
 
 MESSAGE_OVERHEAD = 64
 """What a queued message counts for beyond its bytes, so that empty ones are bounded too."""
@@ -43,7 +44,24 @@ class Layout(NamedTuple):
     max_message_size: int
 
 
+class _MappedArena(mmap.mmap):
+    """Only what is used becomes resident. Its slices are bytearrays, like a small arena's."""
+
+    def __getitem__(self, index: slice) -> bytearray:  # type: ignore[override]
+        return bytearray(memoryview(self)[index])
+
+
 class Protocol(ABC):
+    # With more than 30 attributes and no slots, CPython looks each up in a dict.
+    __slots__ = (
+        "_arena", "_last_flush", "_slot_count", "_slot_size", "_slots", "_slots_posted",
+        "_transfers", "bytes_received", "bytes_sent", "bytes_taken", "confirms_by_read",
+        "credit_waits", "disconnected", "error", "flushed", "has_offer", "held_back", "inbox",
+        "largest_at_once", "layout", "messages_received", "messages_sent", "offer_declined", "pd",
+        "peer_ended", "pending", "probe_target", "ready", "receive_limit", "receives_seen",
+        "unwaited", "work", "writes_started",
+    )  # fmt: skip
+
     def __init__(self, qp: QueuePair, layout: Layout, confirms_by_read: bool) -> None:
         self.error: RdmaOSError | None = None
         """The first cause of the end."""
@@ -71,7 +89,7 @@ class Protocol(ABC):
         self.pd = qp.pd
         self.work = WorkQueue(qp, layout.send_depth // 4 if confirms_by_read else 1)
         self.inbox: deque[bytearray] = deque()
-        self.inbox_size = 0
+        self.bytes_taken = 0
         self.confirms_by_read = confirms_by_read
         self.probe_target: tuple[int, int] | None = None
         self.pending: set[Operation] = set()
@@ -81,12 +99,10 @@ class Protocol(ABC):
         self._transfers: deque[Transfer | Flush] = deque()
         size = layout.slots * layout.slot_size + 1  # A probe reads into the last byte.
         small = size <= _LARGEST_HEAP_ARENA
-        arena = bytearray(size) if small else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        self._slots = self.pd.register_view(memoryview(arena), Access.LOCAL_WRITE)
-        self._arena = self._slots.view
+        self._arena = bytearray(size) if small else _MappedArena(-1, size, mmap.MAP_PRIVATE)
+        self._slots = self.pd.register_view(memoryview(self._arena), Access.LOCAL_WRITE)
         self._slot_size, self._slot_count = layout.slot_size, layout.slots
-        self._next_slot = 0
-        self._spent_slots = layout.slots
+        self._slots_posted = 0
         try:
             self.repost()
         except BaseException:
@@ -94,7 +110,7 @@ class Protocol(ABC):
             raise
 
     @abstractmethod
-    def send_at_once(self, data: bytes | bytearray | memoryview) -> bool:
+    def send_at_once(self, data: bytes | bytearray) -> bool:
         """Send a message of up to `largest_at_once` bytes, if nothing stands in its way."""
 
     @abstractmethod
@@ -109,7 +125,7 @@ class Protocol(ABC):
         """Cancel what callers wait for. The result is done when the peer has the rest."""
 
     @abstractmethod
-    def on_message(self, start: int, end: int) -> None:
+    def on_message(self, start: int, length: int) -> None:
         """A SEND has come into these bytes of the arena."""
 
     @abstractmethod
@@ -131,46 +147,42 @@ class Protocol(ABC):
             self.pending -= over
             self.unwaited = [op for op in self.unwaited if op not in over]
 
-    def handle(self, completions: Sequence[Completion]) -> None:
-        if self.error:
-            return
-        slot_size, slots = self._slot_size, self._slot_count
+    def handle(self, outcomes: Sequence[Outcome]) -> None:
         try:
-            for completion in completions:
-                wr_id = completion[0]
-                if completion[1]:
-                    return self._on_failure(completion[1])
-                if wr_id >= FIRST_SEND_ID:
-                    self.work.retire(wr_id)
-                    continue
-                if wr_id != self._next_slot:
-                    return self.fail(ConnectionClosed("a completion was lost", errno.EIO))
-                self._next_slot = (wr_id + 1) % slots
-                self._spent_slots += 1
-                self.receives_seen += 1
-                start = wr_id * slot_size
-                self.on_message(start, start + completion[3])
+            for outcome in outcomes:
                 if self.error:
                     return
-            if self.pending:
+                wr_id = outcome[0]
+                if outcome[1]:
+                    self._on_failure(WcStatus(outcome[1]))
+                elif wr_id == self.receives_seen % self._slot_count:
+                    self.receives_seen += 1
+                    self.on_message(wr_id * self._slot_size, outcome[3])
+                elif wr_id >= FIRST_SEND_ID:
+                    self.work.retire(wr_id)
+                else:
+                    self.fail(ConnectionClosed("a completion was lost", errno.EIO))
+            if self.pending and not self.error:
                 self.advance()
         except Violation as violation:
             self.fail(ConnectionClosed(str(violation), errno.EPROTO))
 
     def deliver(self, message: bytearray) -> None:
-        size = len(message)
         self.inbox.append(message)
-        self.inbox_size += size + MESSAGE_OVERHEAD
         self.messages_received += 1
-        self.bytes_received += size
+        self.bytes_received += len(message)
+
+    @property
+    def inbox_size(self) -> int:
+        return self.bytes_received - self.bytes_taken + len(self.inbox) * MESSAGE_OVERHEAD
 
     def repost(self) -> None:
         """Post the spent slots again. They are used in a ring, so they lie in at most two runs."""
         size, slots = self._slot_size, self._slot_count
-        while self._spent_slots:
-            first = (self._next_slot - self._spent_slots) % slots
-            count = min(self._spent_slots, slots - first)
-            self._spent_slots -= count
+        while spent := self.receives_seen + slots - self._slots_posted:
+            first = self._slots_posted % slots
+            count = min(spent, slots - first)
+            self._slots_posted += count
             piece = Sge(self._slots.address + first * size, size, self._slots.lkey)
             self.work.qp.post_recv_slots(piece, count, first)
 
@@ -235,7 +247,7 @@ class Protocol(ABC):
         self.work.forget()
         self._transfers.clear()
         self._slots.close()
-        self._arena = self._slots.view
+        self._arena = bytearray()
         while self.pending:
             self.pending.pop().settle(error)
 

@@ -39,6 +39,8 @@ class RawSend(Outgoing):
 
 
 class Raw(Protocol):
+    __slots__ = ("_sends",)
+
     def __init__(self, qp: QueuePair, layout: Layout, confirms_by_read: bool) -> None:
         super().__init__(qp, layout, confirms_by_read)
         self._sends: deque[RawSend] = deque()
@@ -47,8 +49,8 @@ class Raw(Protocol):
     def can_start_send(self) -> bool:
         return not self._sends and self.work.room > 0
 
-    def send_at_once(self, data: bytes | bytearray | memoryview) -> bool:
-        if not self.can_start_send:
+    def send_at_once(self, data: bytes | bytearray) -> bool:
+        if len(data) > self.largest_at_once or not self.can_start_send:
             return False
         self.work.send(bytes(data))
         self.messages_sent += 1
@@ -75,8 +77,8 @@ class Raw(Protocol):
         flush.done = not self.messages_sent and self.work.idle
         return self.start_transfer(flush)
 
-    def on_message(self, start: int, end: int) -> None:
-        self.deliver(bytearray(self._arena[start:end]))
+    def on_message(self, start: int, length: int) -> None:
+        self.deliver(self._arena[start : start + length])
         self.on_inbox_room()
 
     def on_inbox_room(self) -> None:

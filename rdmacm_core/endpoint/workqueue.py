@@ -8,8 +8,8 @@ from rdmacm_core.endpoint.wire import Violation
 from rdmacm_core.errors import RdmaError
 from rdmacm_core.verbs import Opcode, QueuePair, SendRequest, Sge
 
-FIRST_SEND_ID = 1 << 32
-"""A failed completion has no opcode, so ids tell sends from receives."""
+FIRST_SEND_ID = 1 << 24
+"""A failed completion has no opcode, so ids tell sends from receives. Small ints are quicker."""
 _CONTROL_ROOM = 8
 _MAX_WAITING_CONTROLS = 32
 
@@ -64,11 +64,11 @@ class WorkQueue:
         return self.room == self.depth
 
     def send(self, data: bytes, then: Callable[[], object] | None = None) -> None:
-        self.room -= 1
         self._last_id = wr_id = self._last_id + 1
+        self.qp.send_inline(data, wr_id, then is not None or not wr_id % self.signal_every)
+        self.room -= 1
         if then:
             self._marks.append((wr_id, then))
-        self.qp.send_inline(data, wr_id, then is not None or not wr_id % self.signal_every)
 
     def send_control(self, data: bytes, then: Callable[[], object] | None = None) -> None:
         if self.room > -_CONTROL_ROOM:

@@ -10,6 +10,7 @@ takes that lock after `service.lock`. So those calls, and closing a region, must
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Self
 
 from rdmacm_core.errors import InvalidArgument, Unsupported
@@ -27,6 +28,10 @@ from rdmacm_core.verbs.values import (
     SendRequest,
     Sge,
 )
+
+Outcome = tuple[int, int, int, int] | Completion
+"""A completion's id, status, opcode and length, which cost far less than all of it."""
+BRIEFLY = 1e-9
 
 _NOTHING = memoryview(b"")
 _WRITABLE = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
@@ -100,6 +105,10 @@ class CompletionQueue(Closeable):
     def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
         """Poll for some microseconds, where that has paid lately. It never sleeps."""
         return self.poll(max_entries)
+
+    def _poll_outcomes(self, timeout: float | None) -> Sequence[Outcome]:
+        """`poll`, or with `BRIEFLY` `poll_briefly`, for a connection: one thread at a time."""
+        return self.poll_briefly() if timeout == BRIEFLY else self.poll(64, timeout)
 
     @abstractmethod
     def wake(self) -> None:

@@ -15,6 +15,8 @@
 
 #define SPIN_NS 80000 /* since the engine last had work: a few round trips */
 #define LONGEST_SPIN_NS 1000000
+#define POLLS_PER_YIELD 16 /* on a core of our own, where a yield only delays the next poll */
+#define SWITCH_NS 5000 /* a yield that takes longer has let another thread run */
 #define SLOW_YIELD_NS 1000000 /* somebody took a whole time slice, and sleeping is quicker */
 #define SHORTEST_PAUSE_NS UINT64_C(4000000)
 #define LONGEST_PAUSE_NS UINT64_C(1000000000)
@@ -30,7 +32,7 @@ struct soft_cq {
     int engine_users, pollers, sleepers;
     int bell, descriptor; /* an eventfd, and an epoll set with it and the engine; -1 until needed */
     bool rung, nudged, overflowed;
-    atomic_bool woken, closed;
+    atomic_bool woken, closed, shares_core;
     unsigned spins_to_skip, spin_backoff;
 };
 
@@ -209,12 +211,24 @@ static void note_crowding(uint64_t now)
     crowded_until = now + crowded_for;
 }
 
-/* Returns whether it paid. Yielding lets a peer that shares our core answer. */
+/* Lets a peer that shares our core answer. */
+static void give_way(struct soft_cq *cq, uint64_t now)
+{
+    sched_yield();
+    uint64_t back = monotonic_ns();
+    cq->shares_core = back - now > SWITCH_NS;
+    if (back - now > SLOW_YIELD_NS)
+        note_crowding(back);
+}
+
+/* Returns whether it paid. */
 static bool spin(struct soft_cq *cq, struct soft_engine *engine)
 {
     uint64_t began = monotonic_ns(), worked_at = began;
 
-    for (;;) {
+    if (cq->shares_core && began >= crowded_until)
+        give_way(cq, began); /* no answer can have come before that */
+    for (unsigned polls = 1;; polls++) {
         bool worked = drive(engine, true, false);
         if (cq->count || cq->woken || cq->closed)
             return true;
@@ -225,12 +239,8 @@ static bool spin(struct soft_cq *cq, struct soft_engine *engine)
             return true; /* not this queue's fault */
         if (now - worked_at > SPIN_NS || now - began > LONGEST_SPIN_NS)
             return worked_at != began;
-        if (!worked) {
-            sched_yield();
-            uint64_t back = monotonic_ns();
-            if (back - now > SLOW_YIELD_NS)
-                note_crowding(back);
-        }
+        if (!worked && (cq->shares_core || polls % POLLS_PER_YIELD == 0))
+            give_way(cq, now);
     }
 }
 
