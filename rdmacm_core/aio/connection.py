@@ -40,7 +40,7 @@ class Connection(BaseConnection):
 
     async def recv(self, timeout: float | None = None) -> bytearray:
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        if _now() > self._driver.yield_at:
+        if self._protocol.inbox and _now() > self._driver.yield_at:
             await self._driver.take_turns()
         while (message := self._take()) is None:
             if not await self._driver.wait(self._arrival, deadline):
@@ -51,7 +51,7 @@ class Connection(BaseConnection):
         deadline = deadline_after(timeout)
         parts = parts_of(buffers, writable=True)
         capacity = sum(map(len, parts))
-        if _now() > self._driver.yield_at:
+        if self._protocol.inbox and _now() > self._driver.yield_at:
             await self._driver.take_turns()
         while (size := self._take_into(parts, capacity)) is None:
             arrival = self._arrival if timeout == 0 else self._expect(parts, True)
@@ -126,8 +126,6 @@ class Connection(BaseConnection):
         self, operation: Operation, call: str, timeout: float | None, deadline: float
     ) -> None:
         try:
-            if timeout != 0 and _now() > self._driver.yield_at:
-                await self._driver.take_turns()
             if not await self._driver.wait(operation, deadline):
                 await self._give_up(operation, self._timed_out(call, timeout))
         except asyncio.CancelledError:

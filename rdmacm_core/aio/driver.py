@@ -37,16 +37,18 @@ class Driver:
         link = self._link
         alone, Driver._last_to_wait = Driver._last_to_wait == id(self), id(self)
         link.used = True
+        began = now = time.monotonic()
         while not awaited.done:
-            now = time.monotonic()
             worked = link.pump(spin=alone and now < deadline)
-            if awaited.done:
+            if awaited.done or now >= deadline:
                 break
-            if now >= deadline:
-                return False
             if not worked or now > self.yield_at:
                 await self._sleep(awaited, deadline)
-        return True
+            now = time.monotonic()
+        done = bool(awaited.done)
+        if began > self.yield_at:  # Not before, since a sleep is as good as a turn.
+            await self.take_turns()
+        return done
 
     async def _sleep(self, awaited: Awaited, deadline: float) -> None:
         link, loop = self._link, asyncio.get_running_loop()

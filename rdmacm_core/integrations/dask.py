@@ -88,25 +88,24 @@ def _facing_scheduler(handler: object) -> str | None:
     return None
 
 
-def _pack(frames: Sequence[Any]) -> list[list[memoryview]]:
-    """The pieces of each message."""
+def _pack(frames: Sequence[Any]) -> tuple[bytearray, list[memoryview]]:
+    """The manifest with the headers behind it, and the other frames."""
     manifest = bytearray(_COUNT.pack(len(frames)))
-    headers, payload = [], []
+    headers, payload = bytearray(), []
     previous = None
     for frame in frames:
         view = memoryview(frame)
         owner = view.obj
         if type(owner) is bytes and len(owner) <= _SMALL:
             place = _HEADER
-            headers.append(view)
+            headers += view
         else:
             # Shards of one array must arrive side by side, or Dask would copy them to join them.
             place = _SAME_BUFFER if owner is previous else _NEW_BUFFER
             payload.append(view)
         previous = owner
         manifest += _ENTRY.pack(view.nbytes, place)
-    first = [memoryview(manifest), *headers]
-    return [first + payload] if _size(payload) <= _SMALL else [first, payload]
+    return manifest + headers, payload
 
 
 def _size(views: Sequence[memoryview]) -> int:
@@ -201,11 +200,13 @@ class RdmaComm(Comm):
             },
             frame_split_size=self.max_shard_size,
         )
-        messages = _pack(frames)
+        first, payload = _pack(frames)
+        size = _size(payload) if payload else 0
         async with self._writing:
             try:
-                for pieces in messages:
-                    await self._conn.send(pieces)
+                await self._conn.send([first, *payload] if 0 < size <= _SMALL else first)
+                if size > _SMALL:
+                    await self._conn.send(payload)
             except RdmaError as error:
                 if not self._conn.closed:
                     self.abort()
@@ -214,7 +215,7 @@ class RdmaComm(Comm):
             except BaseException:
                 self.abort()
                 raise
-        return sum(map(_size, messages))
+        return len(first) + size
 
     def _check_open(self) -> None:
         if self._closed:
