@@ -1,13 +1,15 @@
 """Dask's worker-to-worker transfer over rdma:// beside tcp://, in one run.
 
 Each protocol gets a cluster of two worker processes. One worker fetches arrays from the other with
-the call that Dask itself uses for a task's inputs. The protocols take turns, and medians are shown.
+the call that Dask itself uses for a task's inputs. The protocols take short turns, and the speed-up
+is the median over pairs of turns, so that a host whose speed drifts treats both alike.
 
-    python bench/dask_transfer.py [--rounds 7] [--seconds 0.3] [--json]
+    python bench/dask_transfer.py [--rounds 41] [--seconds 0.05] [--json] [CASE ...]
 """
 
 import argparse
 import json
+import operator
 import statistics
 import time
 from contextlib import ExitStack
@@ -47,6 +49,7 @@ async def fetch(
 def compare(
     clients: dict[str, Client], count: int, size: int, rounds: int, seconds: float
 ) -> dict[str, float]:
+    """Median seconds by protocol, and the quartiles of the speed-up."""
     held = {}
     for protocol, client in clients.items():
         holder = min(client.nthreads())
@@ -60,13 +63,17 @@ def compare(
             result = client.run(fetch, holder, keys, size, seconds, workers=[fetcher])
             times[protocol].append(result[fetcher])
     # The first round opens the connection.
-    return {protocol: statistics.median(found[1:]) for protocol, found in times.items()}
+    tcp, rdma = times["tcp"][1:], times["rdma"][1:]
+    low, middle, high = statistics.quantiles(map(operator.truediv, tcp, rdma))
+    medians = {"tcp": statistics.median(tcp), "rdma": statistics.median(rdma)}
+    return {**medians, "speed-up": middle, "low": low, "high": high}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.3, help="the length of a round")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--seconds", type=float, default=0.05, help="the length of a round")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with ExitStack() as stack:
@@ -80,16 +87,22 @@ def main() -> None:
             )
             clients[protocol] = stack.enter_context(Client(stack.enter_context(cluster)))
         results = {
-            name: compare(clients, count, size, options.rounds, options.seconds)
-            for name, (count, size) in CASES.items()
+            name: compare(clients, *CASES[name], options.rounds, options.seconds)
+            for name in options.cases
         }
     if options.json:
         print(json.dumps(results, indent=2))
         return
-    print(f"{'fetch':>14}{'tcp':>12}{'rdma':>12}{'speed-up':>10}")
-    for name, times in results.items():
-        tcp, rdma = times["tcp"], times["rdma"]
-        print(f"{name:>14}{tcp * 1e3:9.3f} ms{rdma * 1e3:9.3f} ms{tcp / rdma:9.2f}x")
+    print(
+        "| Fetch | `tcp://`, ms | `rdma://`, ms | Speed-up | Quartiles |",
+        "|---" * 5 + "|",
+        sep="\n",
+    )
+    for name, row in results.items():
+        print(
+            f"| {name} | {row['tcp'] * 1e3:.2f} | {row['rdma'] * 1e3:.2f} | {row['speed-up']:.2f} "
+            f"| {row['low']:.2f} to {row['high']:.2f} |"
+        )
 
 
 if __name__ == "__main__":
