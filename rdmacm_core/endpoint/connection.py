@@ -161,6 +161,8 @@ class BaseConnection:
 
     def _send_at_once(self, data: bytes | bytearray) -> bool:
         link, protocol = self._link, self._protocol
+        if len(data) > protocol.largest_at_once:
+            return False
         with link.lock:
             link.used = True
             try:

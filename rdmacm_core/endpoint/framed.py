@@ -78,16 +78,14 @@ class Framed(Protocol):
         return not self._sends and self.credits > self.owes_abort and self.work.room > 0
 
     def send_at_once(self, data: bytes | bytearray) -> bool:
-        work, size = self.work, len(data)
-        if size > self.largest_at_once or self._sends or self.owes_abort:
-            return False
-        if not self.credits or work.room <= 0:
+        work = self.work
+        if self._sends or self.owes_abort or not self.credits or work.room <= 0:
             return False
         returned = self._release_credits() if self._owed >= self._quarter else 0
         work.send(_pack_header(0, self.messages_received & 0xFFFFFFFF, DATA, returned) + data)
         self.credits -= 1
         self.messages_sent += 1
-        self.bytes_sent += size
+        self.bytes_sent += len(data)
         return True
 
     def start_send(self, parts: list[memoryview]) -> Operation:

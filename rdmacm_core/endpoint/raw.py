@@ -50,7 +50,7 @@ class Raw(Protocol):
         return not self._sends and self.work.room > 0
 
     def send_at_once(self, data: bytes | bytearray) -> bool:
-        if len(data) > self.largest_at_once or not self.can_start_send:
+        if not self.can_start_send:
             return False
         self.work.send(bytes(data))
         self.messages_sent += 1

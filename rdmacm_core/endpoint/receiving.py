@@ -81,6 +81,7 @@ class Offered:
             scatter(spare[: window.length], pieces)
         elif len(pieces) == 1:
             window.region.move(self._cleared(pieces[0]), written_only=True)
+            window.region._prefault()
         else:
             window.pieces = pieces
 

@@ -66,20 +66,26 @@ class Send(Outgoing):
 
     def post(self) -> bool:
         """Post what may go now, and say whether nothing is left to post."""
-        framed = self._framed
-        while not self.posted and not self.error and framed.work.room > 0:
-            if self.offer_number:
-                if not self.grants:
-                    break
-                self._write()
-            elif framed.credits:
-                self._starved = False
-                self._send_next()
-            else:
-                framed.credit_waits += not self._starved
-                self._starved = True
-                break
+        if may_post := self._may_post():
+            qp = self._framed.work.qp
+            try:
+                qp._cork(True)
+                while may_post:
+                    (self._write if self.offer_number else self._send_next)()
+                    may_post = self._may_post()
+            finally:
+                qp._cork(False)
         return self.posted or self.error is not None
+
+    def _may_post(self) -> bool:
+        framed = self._framed
+        if self.posted or self.error or framed.work.room <= 0:
+            return False
+        if self.offer_number:
+            return bool(self.grants)
+        framed.credit_waits += not (framed.credits or self._starved)
+        self._starved = not framed.credits
+        return not self._starved
 
     def _send_next(self) -> None:
         framed, size = self._framed, self._size

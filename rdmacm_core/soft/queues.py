@@ -142,6 +142,9 @@ class SoftQueuePair(QueuePair):
     def set_error(self) -> None:
         self.set_state(QpState.ERR)
 
+    def _cork(self, corked: bool) -> None:
+        lib.soft_qp_cork(self.native, corked)
+
     def post_send(self, *requests: SendRequest) -> None:
         try:
             packed = b"".join([self._pack(request) for request in requests])

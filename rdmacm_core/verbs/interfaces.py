@@ -86,6 +86,9 @@ class MemoryRegion(Closeable):
         """
         raise Unsupported("this device cannot move a region")
 
+    def _prefault(self) -> None:
+        """A hint from a connection: all of the region is about to be written."""
+
     def close(self) -> None:
         self.view = _NOTHING
 
@@ -196,6 +199,9 @@ class QueuePair(ReceiveQueue):
                 for at in range(0, len(spans), 3)
             )
         )
+
+    def _cork(self, corked: bool) -> None:
+        """A hint from a connection: what is posted while it is corked may wait and go together."""
 
     def modify(self, attr: QpAttr) -> None:
         """Apply what `CmId.init_qp_attr` gave to a QP from `ProtectionDomain.create_qp`."""

@@ -13,6 +13,7 @@ void soft_pd_put(void *pd);
 int64_t soft_pd_register(void *pd, uint64_t address, uint64_t length, uint32_t access);
 int soft_pd_move(void *pd, uint32_t key, uint64_t memory, uint64_t length, int written_only);
 void soft_pd_revoke(void *pd, uint32_t key);
+void soft_prefault(uint64_t memory, uint64_t length);
 
 void *soft_cq_create(void);
 void soft_cq_close(void *cq);
@@ -37,6 +38,8 @@ void soft_qp_close(void *qp);
 void soft_qp_put(void *qp);
 int soft_qp_state(void *qp);
 int soft_qp_set_state(void *qp, uint32_t state);
+/* While it is corked, a post does not itself start the engine. */
+void soft_qp_cork(void *qp, int corked);
 int soft_qp_post_send(void *qp, const char *requests, uint32_t count);
 int soft_qp_post_recv(void *qp, const char *requests, uint32_t count);
 int soft_qp_send_inline(void *qp, const char *data, uint32_t length, uint64_t wr_id, int signaled);

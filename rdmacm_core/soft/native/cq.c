@@ -244,6 +244,12 @@ static bool spin(struct soft_cq *cq, struct soft_engine *engine)
     }
 }
 
+/* A send often completes as it is posted, which says nothing of what has come meanwhile. */
+static bool next_is_a_send(const struct soft_cq *cq)
+{
+    return cq->ring[cq->head & (cq->capacity - 1)].opcode < SOFT_WC_RECV;
+}
+
 int soft_cq_poll(void *handle, void *batch, int most, int may_spin)
 {
     struct soft_cq *cq = handle;
@@ -252,10 +258,10 @@ int soft_cq_poll(void *handle, void *batch, int most, int may_spin)
     if (!handle_usable(cq))
         return -EBADF;
     pthread_mutex_lock(&cq->lock);
-    if (!cq->count && !cq->closed) {
-        bool spins = may_spin && !cq->spins_to_skip, paid = false;
+    if (!cq->closed && (!cq->count || (may_spin && next_is_a_send(cq)))) {
+        bool waits = may_spin && !cq->count, spins = waits && !cq->spins_to_skip, paid = false;
 
-        cq->spins_to_skip -= may_spin && !spins;
+        cq->spins_to_skip -= waits && !spins;
         engine = borrow_engine(cq);
         cq->pollers++;
         unlock(cq);

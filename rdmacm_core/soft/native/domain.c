@@ -8,7 +8,9 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 struct region {
     struct region *next;
@@ -23,6 +25,7 @@ struct soft_pd {
     pthread_rwlock_t lock;
     struct region **buckets;
     uint32_t bucket_count, region_count;
+    uint32_t random[16], random_left;
     bool closed;
 };
 
@@ -102,9 +105,14 @@ static int64_t unused_key(struct soft_pd *pd)
 {
     uint32_t key = 0;
 
-    while (!key || *find(pd, key))
-        if (getrandom(&key, sizeof key, 0) < 0 && errno != EINTR)
+    while (!key || *find(pd, key)) {
+        if (pd->random_left)
+            key = pd->random[--pd->random_left];
+        else if (getrandom(pd->random, sizeof pd->random, 0) == sizeof pd->random)
+            pd->random_left = sizeof pd->random / sizeof key;
+        else if (errno != EINTR)
             return -errno;
+    }
     return key;
 }
 
@@ -151,6 +159,17 @@ int soft_pd_move(void *handle, uint32_t key, uint64_t memory, uint64_t length, i
     }
     pthread_rwlock_unlock(&pd->lock);
     return region ? 0 : -EBADF;
+}
+
+/* One call for fresh pages is cheaper than a fault for each, but not free for resident ones. */
+void soft_prefault(uint64_t memory, uint64_t length)
+{
+    enum { POPULATE_WRITE = 23 }; /* Linux refuses it before 5.14, which does no harm */
+    uintptr_t page = getpagesize(), start = memory & -page, middle = (memory + length / 2) & -page;
+    unsigned char resident;
+
+    if (!mincore((void *)middle, 1, &resident) && !(resident & 1))
+        madvise((void *)start, memory + length - start, POPULATE_WRITE);
 }
 
 void soft_pd_revoke(void *handle, uint32_t key)

@@ -306,9 +306,19 @@ static int finish_post(struct soft_qp *qp, int error, bool sends)
 {
     if (!error && qp->state == SOFT_ERR)
         qp_fail(qp);
-    else if (!error && sends)
+    else if (!error && sends && !qp->corked)
         qp->engine->ops->transmit(qp->engine, qp);
     return leave(qp, error);
+}
+
+void soft_qp_cork(void *handle, int corked)
+{
+    struct soft_qp *qp = handle;
+
+    if (enter(qp)) {
+        qp->corked = corked;
+        finish_post(qp, 0, qp->state == SOFT_RTS);
+    }
 }
 
 int soft_qp_post_send(void *handle, const char *requests, uint32_t count)

@@ -117,7 +117,7 @@ struct soft_qp {
     struct soft_srq *srq;
     struct soft_wr *claimed, *srq_copy;
     uint64_t serial;
-    bool closed;
+    bool closed, corked;
 };
 
 struct soft_engine_ops {

@@ -77,7 +77,7 @@ __attribute__((target("sse4.2"))) static __m128i lane_of(const struct block *blo
 #pragma GCC unroll 4
     for (size_t at = 0; at < sizeof block->lead; at += 8)
         crc = _mm_crc32_u64(crc, word_at(block->lead + at));
-    __builtin_prefetch((const char *)block + 2048); /* a large message is seldom in the cache */
+    __builtin_prefetch((const char *)block + 4096); /* a large message is seldom in the cache */
     return _mm_loadu_si128((const void *)block->lane) ^ _mm_cvtsi32_si128(crc);
 }
 

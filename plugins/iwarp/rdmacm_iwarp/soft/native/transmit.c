@@ -12,7 +12,7 @@
 #include <sys/socket.h>
 
 enum {
-    BATCH_BYTES = 256 * 1024,
+    BATCH_BYTES = 384 * 1024,
     BATCH_FRAMES = 192,
     BATCH_PIECES = 512,
     BATCHES_PER_CALL = 16, /* then others get a turn at the lock */
@@ -342,7 +342,7 @@ static ssize_t send_batch(struct iwarp *conn, bool *full)
 {
     struct batch *batch = new_batch(conn);
 
-    if (conn->sent.offset)
+    if (conn->sent.offset && conn->sent.offset <= BATCH_BYTES)
         iwarp_measure_segment(conn);
     soft->pd_hold(conn->qp->pd);
     enum fault fault = fill(conn, batch);
