@@ -1,12 +1,19 @@
-"""Runs us beside the peers on loopback: two processes each, rounds interleaved."""
+"""Runs us beside the peers on loopback, two processes each.
+
+They take short turns at each job, and a ratio is the median over the rounds, so that a host whose
+speed drifts treats all alike.
+"""
 
 import argparse
 import json
+import operator
 import os
+import select
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,27 +76,45 @@ TARGETS = [
 ]
 
 
-def measure(peer, python, wanted, *core):
-    def start(role, argument):
-        command = [python, HERE / "side.py", peer.module, role, json.dumps(argument), wanted, *core]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | peer.environment)
+class Pair:
+    """A peer's two processes, which wait for their turn at each job."""
 
-    figures = defaultdict(float)
-    sides = [start("serve", peer.argument)]
-    try:
-        sides.append(start("run", json.loads(sides[0].stdout.readline())["address"]))
-        for side in reversed(sides):
-            output, _ = side.communicate(timeout=120)
-            if side.returncode:
-                raise SystemExit(f"{peer.label} failed with status {side.returncode}")
-            for line in output.splitlines():
-                for name, value in json.loads(line).items():
-                    figures[name] += value
-    finally:
-        for side in sides:
-            side.kill()
-            side.wait()
-    return figures
+    def __init__(self, peer, python, stack):
+        self.peer = peer
+        self.sides = []
+        argument = peer.argument
+        for role in "serve", "run":
+            side = subprocess.Popen(
+                [python, HERE / "side.py", peer.module, role, json.dumps(argument)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | peer.environment,
+                bufsize=0,
+            )
+            stack.enter_context(side)
+            stack.callback(side.kill)
+            self.sides.append(side)
+            if role == "serve":
+                argument = self.answer(side)
+
+    def answer(self, side):
+        if not select.select([side.stdout], [], [], 120)[0] or not (line := side.stdout.readline()):
+            raise SystemExit(f"{self.peer.label} has failed or hangs")
+        return json.loads(line)
+
+    def run(self, job):
+        figures = Counter()
+        for side in self.sides:
+            side.stdin.write(f"{job}\n".encode())
+        for side in reversed(self.sides):
+            figures.update(self.answer(side))
+        return figures
+
+    def finish(self):
+        for side in self.sides:
+            side.stdin.close()
+        for side in self.sides:
+            side.wait(30)
 
 
 def tables(samples):
@@ -98,25 +123,29 @@ def tables(samples):
     for name, figures in samples.items():
         cells = [cell(figures.get(column), form) for column, (_, form) in COLUMNS.items()]
         yield f"| {PEERS[name].label} | {' | '.join(cells)} |"
-    yield "\n| Path | Figure | Against | Ratio | Target | Met |\n" + "|---" * 6 + "|"
+    yield "\n| Path | Figure | Against | Ratio | Quartiles | Target | Met |\n" + "|---" * 7 + "|"
     for name, column, other, sense, bound in TARGETS:
         if samples.get(name, {}).get(column) and samples.get(other, {}).get(column):
-            ours, theirs = (statistics.median(samples[peer][column]) for peer in (name, other))
-            met = ours / theirs <= bound if sense == "<=" else ours / theirs >= bound
-            labels = (
+            ratios = map(operator.truediv, samples[name][column], samples[other][column])
+            low, ratio, high = statistics.quantiles(ratios)
+            met = ratio <= bound if sense == "<=" else ratio >= bound
+            cells = (
                 PEERS[name].label.strip("*"),
                 COLUMNS[column][0].split(",")[0],
                 PEERS[other].label,
+                f"{ratio:.2f}",
+                f"{low:.2f} to {high:.2f}",
+                f"{sense} {bound}",
+                "yes" if met else "**no**",
             )
-            verdict = "yes" if met else "**no**"
-            yield f"| {' | '.join(labels)} | {ours / theirs:.2f} | {sense} {bound} | {verdict} |"
+            yield f"| {' | '.join(cells)} |"
 
 
 def cell(values, form):
     if not values:
         return ""
-    median = statistics.median(values)
-    return f"{form.format(median)} ±{(max(values) - min(values)) / 2 / median:.0%}"
+    low, median, high = statistics.quantiles(values)
+    return f"{form.format(median)} ±{(high - low) / 2 / median:.0%}"
 
 
 def plot(samples, path):
@@ -127,8 +156,8 @@ def plot(samples, path):
     for panel, column in zip(panels, ("round_trip", "stream", "connections"), strict=True):
         for row, name in enumerate(names):
             if values := samples[name].get(column):
-                median = statistics.median(values)
-                spread = [[median - min(values)], [max(values) - median]]
+                low, median, high = statistics.quantiles(values)
+                spread = [[median - low], [high - median]]
                 ours = PEERS[name].label.startswith("*")
                 panel.barh(row, median, xerr=spread, color="#2a6fbb" if ours else "#a8a8a8")
         better = "lower" if column == "round_trip" else "higher"
@@ -142,11 +171,13 @@ def plot(samples, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--jobs", default="round_trip,stream,messages,reads,connections,one_core")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--ucxx-python", default=sys.executable, help="one that has ucxx-cu12")
     options = parser.parse_args()
+    if options.rounds < 3:
+        parser.error("quartiles need at least 3 rounds")
     pythons = {}
     for name in options.peers:
         python = options.ucxx_python if name == "ucxx" else sys.executable
@@ -156,15 +187,19 @@ def main():
         else:
             pythons[name] = python
     samples = {name: defaultdict(list) for name in pythons}
-    core = str(min(os.sched_getaffinity(0)))
-    for _ in range(options.rounds):
-        for name, python in pythons.items():
-            figures = measure(PEERS[name], python, options.jobs)
-            # UCXX spins away whole time slices there, at 8 ms a round trip.
-            if "one_core" in options.jobs and name != "ucxx":
-                figures["one_core"] = measure(PEERS[name], python, "round_trip", core)["round_trip"]
-            for column, value in figures.items():
-                samples[name][column].append(value)
+    with ExitStack() as stack:
+        pairs = {name: Pair(PEERS[name], python, stack) for name, python in pythons.items()}
+        for pair in pairs.values():
+            pair.run("round_trip")  # So that none is still starting while another is timed.
+        for _ in range(options.rounds):
+            for job in options.jobs.split(","):
+                for name, pair in pairs.items():
+                    # UCXX spins away whole time slices on one core, at 8 ms a round trip.
+                    if (job, name) != ("one_core", "ucxx"):
+                        for column, value in pair.run(job).items():
+                            samples[name][column].append(value)
+        for pair in pairs.values():
+            pair.finish()
     print(*tables(samples), sep="\n")
     if options.plot:
         plot(samples, options.plot)

@@ -1,25 +1,53 @@
-"""The jobs, and how each is timed. Both processes of a peer run them in the same order."""
+"""The jobs, and how each is timed. The runner names each in turn to both processes of a peer."""
 
 import json
+import os
 import statistics
+import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 SMALL = 64
 LARGE = 1 << 20
 READ_SIZE = 4096
 READ_BATCH = 256
 
-ROUND_TRIPS = 10_000
-WARM_UP = 500
-LARGE_MESSAGES = 1024
-SMALL_MESSAGES = 50_000
-CONNECTIONS = 500
-READ_BATCHES = 100
+ROUND_TRIPS = 2000
+WARM_UP = 200
+LARGE_MESSAGES = 256
+SMALL_MESSAGES = 10_000
+CONNECTIONS = 100
+READ_BATCHES = 40
+
+_figures = {}
+report = _figures.update
 
 
-def report(**figures):
-    print(json.dumps(figures), flush=True)
+def announce(address):
+    print(json.dumps(address), flush=True)
+
+
+def turns():
+    """Yield each job that comes on standard input, and answer with its figures."""
+    cores = os.sched_getaffinity(0)
+    for line in sys.stdin:
+        job = line.strip()
+        if job == "one_core":
+            pin({min(cores)})
+            yield "round_trip"
+            pin(cores)
+            figures = {job: _figures["round_trip"]} if _figures else {}
+        else:
+            yield job
+            figures = _figures
+        print(json.dumps(figures), flush=True)
+        _figures.clear()
+
+
+def pin(cores):
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def report_round_trips(stamps):

@@ -67,7 +67,7 @@ class Rdmacm:
 
 
 class Ucxx:
-    connections = jobs.CONNECTIONS // 20
+    connections = jobs.CONNECTIONS // 10
 
     def __init__(self):
         import numpy
@@ -107,66 +107,69 @@ class Ucxx:
 LIBRARIES = {"streams": Streams, "rdmacm": Rdmacm, "ucxx": Ucxx}
 
 
-async def serve_jobs(name, wanted):
+async def serve_jobs(name):
     library = LIBRARIES[name]()
     port, accept = await library.listen()
-    jobs.report(address=[name, port])
+    jobs.announce([name, port])
     send, recv_small, recv_large, _ = await accept()
     done = bytes(jobs.SMALL)
-    if "round_trip" in wanted:
-        for _ in range(jobs.ROUND_TRIPS):
-            await send(await recv_small())
-    if "stream" in wanted:
-        with jobs.cpu_per_gigabyte():
-            for _ in range(jobs.LARGE_MESSAGES):
-                await recv_large()
-        await send(done)
-    if "messages" in wanted:
-        for _ in range(jobs.SMALL_MESSAGES):
-            await recv_small()
-        await send(done)
-    for _ in range(library.connections * ("connections" in wanted)):
-        short = await accept()
-        await short.send(await short.recv_small())
-        await short.close()
+    for job in jobs.turns():
+        if job == "round_trip":
+            for _ in range(jobs.ROUND_TRIPS):
+                await send(await recv_small())
+        if job == "stream":
+            with jobs.cpu_per_gigabyte():
+                for _ in range(jobs.LARGE_MESSAGES):
+                    await recv_large()
+            await send(done)
+        if job == "messages":
+            for _ in range(jobs.SMALL_MESSAGES):
+                await recv_small()
+            await send(done)
+        if job == "connections":
+            for _ in range(library.connections):
+                short = await accept()
+                await short.send(await short.recv_small())
+                await short.close()
     await recv_small()
 
 
-async def run_jobs(name, port, wanted):
+async def run_jobs(name, port):
     library = LIBRARIES[name]()
     send, recv_small, _, _ = await library.connect(port)
     small, large = bytes(jobs.SMALL), b"x" * jobs.LARGE
-    if "round_trip" in wanted:
-        stamps = []
-        for _ in range(jobs.ROUND_TRIPS):
-            stamps.append(time.perf_counter())
-            await send(small)
-            await recv_small()
-        jobs.report_round_trips(stamps)
-    if "stream" in wanted:
-        with jobs.stream_rate(), jobs.cpu_per_gigabyte():
-            for _ in range(jobs.LARGE_MESSAGES):
-                await send(large)
-            await recv_small()
-    if "messages" in wanted:
-        with jobs.rate("messages", jobs.SMALL_MESSAGES):
-            for _ in range(jobs.SMALL_MESSAGES):
+    for job in jobs.turns():
+        if job == "round_trip":
+            stamps = []
+            for _ in range(jobs.ROUND_TRIPS):
+                stamps.append(time.perf_counter())
                 await send(small)
-            await recv_small()
-    if "connections" in wanted:
-        with jobs.rate("connections", library.connections):
-            for _ in range(library.connections):
-                short = await library.connect(port)
-                await short.send(small)
-                await short.recv_small()
-                await short.close()
+                await recv_small()
+            jobs.report_round_trips(stamps)
+        if job == "stream":
+            with jobs.stream_rate(), jobs.cpu_per_gigabyte():
+                for _ in range(jobs.LARGE_MESSAGES):
+                    await send(large)
+                await recv_small()
+        if job == "messages":
+            with jobs.rate("messages", jobs.SMALL_MESSAGES):
+                for _ in range(jobs.SMALL_MESSAGES):
+                    await send(small)
+                await recv_small()
+        if job == "connections":
+            with jobs.rate("connections", library.connections):
+                for _ in range(library.connections):
+                    short = await library.connect(port)
+                    await short.send(small)
+                    await short.recv_small()
+                    await short.close()
     await send(small)
     await asyncio.sleep(0.05)
 
 
-def serve(name, wanted):
-    asyncio.run(serve_jobs(name, wanted))
+def serve(name):
+    asyncio.run(serve_jobs(name))
 
 
-def run(address, wanted):
-    asyncio.run(run_jobs(*address, wanted))
+def run(address):
+    asyncio.run(run_jobs(*address))

@@ -7,65 +7,67 @@ import jobs
 import rdmacm_core as rdma
 
 
-def serve(scheme, wanted):
+def serve(scheme):
     listener = rdma.listen(f"{scheme}://127.0.0.1:0")
-    jobs.report(address=f"{scheme}://127.0.0.1:{listener.port}")
+    jobs.announce(f"{scheme}://127.0.0.1:{listener.port}")
     conn = listener.accept()
-    if "round_trip" in wanted:
-        for _ in range(jobs.ROUND_TRIPS):
-            conn.send(conn.recv())
-    if "stream" in wanted:
-        buffer = bytearray(jobs.LARGE)
-        with jobs.cpu_per_gigabyte():
-            for _ in range(jobs.LARGE_MESSAGES):
-                assert conn.recv_into(buffer) == jobs.LARGE
-        conn.send(b"!")
-    if "messages" in wanted:
-        for _ in range(jobs.SMALL_MESSAGES):
-            conn.recv()
-        conn.send(b"!")
-    if "reads" in wanted:
-        conn.send(conn.export(conn.register(b"x" * jobs.LARGE, "r")).to_bytes())
-        conn.recv()
-    conn.close()
-    if "connections" in wanted:
-        for _ in range(jobs.CONNECTIONS):
-            with listener.accept() as short:
-                short.send(short.recv())
-
-
-def run(url, wanted):
-    conn, small, large = rdma.connect(url), bytes(jobs.SMALL), b"x" * jobs.LARGE
-    if "round_trip" in wanted:
-        stamps = []
-        for _ in range(jobs.ROUND_TRIPS):
-            stamps.append(time.perf_counter())
-            conn.send(small)
-            conn.recv()
-        jobs.report_round_trips(stamps)
-    if "stream" in wanted:
-        with jobs.stream_rate(), jobs.cpu_per_gigabyte():
-            for _ in range(jobs.LARGE_MESSAGES):
-                conn.send(large)
-            conn.recv()
-    if "messages" in wanted:
-        with jobs.rate("messages", jobs.SMALL_MESSAGES):
+    for job in jobs.turns():
+        if job == "round_trip":
+            for _ in range(jobs.ROUND_TRIPS):
+                conn.send(conn.recv())
+        if job == "stream":
+            buffer = bytearray(jobs.LARGE)
+            with jobs.cpu_per_gigabyte():
+                for _ in range(jobs.LARGE_MESSAGES):
+                    assert conn.recv_into(buffer) == jobs.LARGE
+            conn.send(b"!")
+        if job == "messages":
             for _ in range(jobs.SMALL_MESSAGES):
-                conn.send(small)
-            conn.recv()
-    if "reads" in wanted:
-        remote = rdma.RemoteRegion.from_bytes(conn.recv())
-        local = conn.register(bytearray(jobs.LARGE))
-        starts = range(0, jobs.READ_BATCH * jobs.READ_SIZE, jobs.READ_SIZE)
-        spans = [(start, start, jobs.READ_SIZE) for start in starts]
-        with jobs.rate("reads", jobs.READ_BATCHES * jobs.READ_BATCH):
-            for _ in range(jobs.READ_BATCHES):
-                conn.read_many(local, remote, spans)
-        conn.send(b"!")
-    conn.close()
-    if "connections" in wanted:
-        with jobs.rate("connections", jobs.CONNECTIONS):
+                conn.recv()
+            conn.send(b"!")
+        if job == "reads":
+            with conn.register(b"x" * jobs.LARGE, "r") as region:
+                conn.send(conn.export(region).to_bytes())
+                conn.recv()
+        if job == "connections":
             for _ in range(jobs.CONNECTIONS):
-                with rdma.connect(url) as short:
-                    short.send(small)
-                    short.recv()
+                with listener.accept() as short:
+                    short.send(short.recv())
+
+
+def run(url):
+    conn, small, large = rdma.connect(url), bytes(jobs.SMALL), b"x" * jobs.LARGE
+    for job in jobs.turns():
+        if job == "round_trip":
+            stamps = []
+            for _ in range(jobs.ROUND_TRIPS):
+                stamps.append(time.perf_counter())
+                conn.send(small)
+                conn.recv()
+            jobs.report_round_trips(stamps)
+        if job == "stream":
+            with jobs.stream_rate(), jobs.cpu_per_gigabyte():
+                for _ in range(jobs.LARGE_MESSAGES):
+                    conn.send(large)
+                conn.recv()
+        if job == "messages":
+            with jobs.rate("messages", jobs.SMALL_MESSAGES):
+                for _ in range(jobs.SMALL_MESSAGES):
+                    conn.send(small)
+                conn.recv()
+        if job == "reads":
+            remote = rdma.RemoteRegion.from_bytes(conn.recv())
+            local = conn.register(bytearray(jobs.LARGE))
+            starts = range(0, jobs.READ_BATCH * jobs.READ_SIZE, jobs.READ_SIZE)
+            spans = [(start, start, jobs.READ_SIZE) for start in starts]
+            with jobs.rate("reads", jobs.READ_BATCHES * jobs.READ_BATCH):
+                for _ in range(jobs.READ_BATCHES):
+                    conn.read_many(local, remote, spans)
+            local.close()
+            conn.send(b"!")
+        if job == "connections":
+            with jobs.rate("connections", jobs.CONNECTIONS):
+                for _ in range(jobs.CONNECTIONS):
+                    with rdma.connect(url) as short:
+                        short.send(small)
+                        short.recv()

@@ -1,12 +1,9 @@
-"""One process of a measurement: side.py MODULE serve|run ARGUMENT_JSON JOBS [CORE]."""
+"""One process of a measurement: side.py MODULE serve|run ARGUMENT_JSON."""
 
 import importlib
 import json
-import os
 import sys
 
 if __name__ == "__main__":
-    module, role, argument, wanted, *core = sys.argv[1:]
-    if core:
-        os.sched_setaffinity(0, {int(core[0])})
-    getattr(importlib.import_module(module), role)(json.loads(argument), wanted.split(","))
+    module, role, argument = sys.argv[1:]
+    getattr(importlib.import_module(module), role)(json.loads(argument))
