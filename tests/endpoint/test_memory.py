@@ -135,3 +135,16 @@ def test_recv_size_and_depth_shape_the_flow(ends):
     assert [len(server.recv(PATIENCE)) for _ in range(2)] == [240, 240]
     ends.submit(client.send, bytes(20_000))
     assert len(server.recv(PATIENCE)) == 20_000
+
+
+@pytest.mark.parametrize("framing", ["message", "raw"])
+@pytest.mark.parametrize("recv_size", [1024, 1 << 20])
+def test_a_message_is_a_bytearray_that_outlasts_its_receive_slot(ends, framing, recv_size):
+    settings = {"framing": framing, "recv_size": recv_size, "recv_depth": 2}
+    client, server = ends.pair(settings, **settings)
+    messages = []
+    for number in range(30):
+        client.send(bytes([number]) * 100)
+        messages.append(server.recv(PATIENCE))
+    assert {type(message) for message in messages} == {bytearray}
+    assert messages == [bytes([number]) * 100 for number in range(30)]
