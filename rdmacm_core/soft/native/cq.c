@@ -15,8 +15,8 @@
 
 #define SPIN_NS 80000 /* since the engine last had work: a few round trips */
 #define LONGEST_SPIN_NS 1000000
-#define POLLS_PER_YIELD 16 /* on a core of our own, where a yield only delays the next poll */
-#define SWITCH_NS 5000 /* a yield that takes longer has let another thread run */
+#define POLLS_PER_YIELD 16    /* on a core of our own, where a yield only delays the next poll */
+#define SWITCH_NS 5000        /* a yield that takes longer has let another thread run */
 #define SLOW_YIELD_NS 1000000 /* somebody took a whole time slice, and sleeping is quicker */
 #define SHORTEST_PAUSE_NS UINT64_C(4000000)
 #define LONGEST_PAUSE_NS UINT64_C(1000000000)
@@ -216,7 +216,7 @@ static void give_way(struct soft_cq *cq, uint64_t now)
 {
     sched_yield();
     uint64_t back = monotonic_ns();
-    cq->shares_core = back - now > SWITCH_NS;
+    cq->shares_core = back - now > SWITCH_NS && back - now <= SLOW_YIELD_NS;
     if (back - now > SLOW_YIELD_NS)
         note_crowding(back);
 }
@@ -227,7 +227,7 @@ static bool spin(struct soft_cq *cq, struct soft_engine *engine)
     uint64_t began = monotonic_ns(), worked_at = began;
 
     if (cq->shares_core && began >= crowded_until)
-        give_way(cq, began); /* no answer can have come before that */
+        give_way(cq, began); /* the answer is unlikely to have come without it */
     for (unsigned polls = 1;; polls++) {
         bool worked = drive(engine, true, false);
         if (cq->count || cq->woken || cq->closed)

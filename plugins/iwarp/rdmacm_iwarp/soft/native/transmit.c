@@ -342,7 +342,7 @@ static ssize_t send_batch(struct iwarp *conn, bool *full)
 {
     struct batch *batch = new_batch(conn);
 
-    if (conn->sent.offset && conn->sent.offset <= BATCH_BYTES)
+    if (conn->sent.offset && conn->sent.offset <= BATCH_BYTES) /* once in each long message */
         iwarp_measure_segment(conn);
     soft->pd_hold(conn->qp->pd);
     enum fault fault = fill(conn, batch);
