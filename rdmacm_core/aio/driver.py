@@ -53,6 +53,8 @@ class Driver:
     async def _sleep(self, awaited: Awaited, deadline: float) -> None:
         link, loop = self._link, asyncio.get_running_loop()
         future = loop.create_future()
+        if link.watched:
+            link.recall_caretaker()
         with link.lock:
             if link.protocol.has_offer:
                 link.guarded(link.protocol.pull)

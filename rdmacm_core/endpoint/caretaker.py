@@ -47,7 +47,7 @@ class Caretaker:
             if link not in self._watched:
                 fd = link.cq.fileno()
                 service.add_reader(fd, lambda: self._on_readable(link))
-                self._watched[link] = fd
+                self._watched[link], link.watched = fd, True
         except OSError:  # Out of descriptors: sweeping needs none.
             self.revisit(link)
 
@@ -58,6 +58,7 @@ class Caretaker:
 
     def _unwatch(self, link: "Link") -> None:
         if (fd := self._watched.pop(link, None)) is not None:
+            link.watched = False
             service.remove_reader(fd)
 
     def _on_readable(self, link: "Link") -> None:

@@ -55,12 +55,14 @@ class Link:
         "_poller", "_releases", "async_waiters", "backend", "closing", "cm_id", "config", "cq",
         "depths", "device", "ended", "initiator", "listeners", "lock", "observer", "owners", "pd",
         "peer_data", "peer_serves_reads", "protocol", "registrar", "reported", "retransmits",
-        "setup", "transport", "used",
+        "setup", "transport", "used", "watched",
     )  # fmt: skip
 
     def __init__(self, cm_id: CmId, config: EndpointConfig, domain: Domain | None) -> None:
         self.used = False
         """A caller has been here since the caretaker last looked."""
+        self.watched = False
+        """The caretaker wakes for what arrives, and would take the GIL from a caller that waits."""
         self.async_waiters = 0
         self.ended: RdmaOSError | None = None
         """The first cause of the end, once everything is let go."""
@@ -225,6 +227,8 @@ class Link:
         With None it waits for a message, and may return one, to spare its caller the lock.
         """
         protocol, leads = self.protocol, False
+        if self.watched:
+            self.recall_caretaker()
         try:
             with self.lock:
                 self.used = True
@@ -448,6 +452,6 @@ class Link:
         """In a forked child: refuse every call, and touch nothing of the parent's."""
         self.lock = threading.RLock()
         self._poller = self._followers = None
-        self.listeners = []
+        self.listeners, self.watched = [], False
         self.protocol.inbox.clear()
         self.protocol.error = self.closing = self.ended = inherited("connection")

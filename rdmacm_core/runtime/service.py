@@ -20,6 +20,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
+from rdmacm_core.runtime.alarm import open_alarm, set_alarm
 from rdmacm_core.runtime.workers import LINGER, start_thread, workers
 
 log = logging.getLogger("rdmacm")
@@ -31,6 +32,7 @@ _READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
 _WRITABLE = select.EPOLLOUT | select.EPOLLHUP | select.EPOLLERR
 # A signal that lands on another thread does not end our sleep, so look up now and then.
 _LONGEST_SLEEP = 0.5
+_LONGEST_NAP = 3600  # Of the service thread. The kernel's timeouts overflow before a float does.
 
 
 class Timer:
@@ -59,6 +61,9 @@ class _Descriptors:
             stack.callback(os.close, self.thread_bell)
             self.caller_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             stack.callback(os.close, self.caller_bell)
+            self.alarm = open_alarm()
+            stack.callback(os.close, self.alarm)
+            self.outer.register(self.alarm, select.EPOLLIN | select.EPOLLET)
             self.inner.register(self.caller_bell, select.EPOLLIN)
             self.outer.register(self.thread_bell, select.EPOLLIN)
             self.outer.register(self.inner, select.EPOLLIN)
@@ -224,9 +229,10 @@ class Service:
             self._wake_by(self._last_used + LINGER)
 
     def _wake_by(self, due: float) -> None:
+        """Waking the thread now, only to shorten its sleep, would have it fight for the GIL."""
         if due < self._wakes_at and self._open:
             self._wakes_at = due
-            os.eventfd_write(self._open.thread_bell, 1)
+            set_alarm(self._open.alarm, min(due, time.monotonic() + _LONGEST_NAP))
 
     def _running(self) -> _Descriptors | None:
         return self._open
@@ -251,10 +257,10 @@ class Service:
 
     def _loop(self, descriptors: _Descriptors) -> None:
         while (timeout := self._run_due(descriptors)) is not None:
-            for fd, _ in descriptors.outer.poll(timeout, 2):
+            for fd, _ in descriptors.outer.poll(timeout, 3):
                 if fd == descriptors.thread_bell:
                     os.eventfd_read(fd)
-                elif self._driver is None:
+                elif fd != descriptors.alarm and self._driver is None:
                     self._serve(descriptors, 0)
 
     def _run_due(self, descriptors: _Descriptors) -> float | None:
@@ -279,7 +285,7 @@ class Service:
                         descriptors.close()
                         return None
             self._wakes_at = due
-            return -1 if due == math.inf else min(max(due - time.monotonic(), 0), 3600)
+            return -1 if due == math.inf else min(max(due - time.monotonic(), 0), _LONGEST_NAP)
 
     def _serve(self, descriptors: _Descriptors, timeout: float) -> None:
         ready = descriptors.inner.poll(timeout, 64)
