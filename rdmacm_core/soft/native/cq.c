@@ -13,7 +13,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define SPIN_NS 80000 /* since the engine last had work: a few round trips */
+#define SPIN_NS 200000 /* since the engine last had work: enough for a peer to wake and answer */
 #define LONGEST_SPIN_NS 1000000
 #define POLLS_PER_YIELD 16    /* on a core of our own, where a yield only delays the next poll */
 #define SWITCH_NS 5000        /* a yield that takes longer has let another thread run */
