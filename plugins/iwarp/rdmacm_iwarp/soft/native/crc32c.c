@@ -44,6 +44,8 @@ static uint32_t by_tables(uint32_t crc, const void *data, size_t size)
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#define PREFETCH 4096 /* bytes ahead: a large message is seldom in the cache */
+
 __attribute__((target("sse4.2"))) static uint32_t by_instruction(uint32_t crc, const void *data,
                                                                  size_t size)
 {
@@ -77,7 +79,7 @@ __attribute__((target("sse4.2"))) static __m128i lane_of(const struct block *blo
 #pragma GCC unroll 4
     for (size_t at = 0; at < sizeof block->lead; at += 8)
         crc = _mm_crc32_u64(crc, word_at(block->lead + at));
-    __builtin_prefetch((const char *)block + 4096); /* a large message is seldom in the cache */
+    __builtin_prefetch((const char *)block + PREFETCH);
     return _mm_loadu_si128((const void *)block->lane) ^ _mm_cvtsi32_si128(crc);
 }
 
@@ -120,9 +122,11 @@ by_wide_folding(uint32_t crc, const void *data, size_t size)
     lanes[0] ^= _mm512_zextsi128_si512(_mm_cvtsi32_si128(crc));
     for (size -= sizeof lanes; size >= sizeof lanes; size -= sizeof lanes)
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 4; i++) {
+            __builtin_prefetch((const char *)at + PREFETCH);
             lanes[i] = _mm512_clmulepi64_epi128(lanes[i], by, 0x00) ^
                        _mm512_clmulepi64_epi128(lanes[i], by, 0x11) ^ _mm512_loadu_si512(at++);
+        }
 #pragma GCC unroll 4
     for (int i = 0; i < 4; i++)
         folded[i] = lanes[i];
