@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from rdmacm_core.endpoint.caretaker import caretaker
 from rdmacm_core.endpoint.link import Awaited, Link
 from rdmacm_core.errors import InvalidState, RdmaOSError
 from rdmacm_core.runtime.waiting import resolve, resolve_threadsafe, until
@@ -39,6 +40,8 @@ class Driver:
         link.used = True
         began = now = time.monotonic()
         while not awaited.done:
+            if now > caretaker.postpone_after:
+                caretaker.postpone(link)
             worked = link.pump(spin=alone and now < deadline)
             if awaited.done or now >= deadline:
                 break

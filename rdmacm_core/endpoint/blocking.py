@@ -9,6 +9,7 @@ from rdmacm_core.cm.id import NAME_TIMEOUT
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint import closing
 from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
+from rdmacm_core.endpoint.caretaker import caretaker
 from rdmacm_core.endpoint.connection import BaseConnection
 from rdmacm_core.endpoint.dialing import Dialer
 from rdmacm_core.endpoint.gather import Buffers, parts_of
@@ -146,7 +147,9 @@ class Connection(BaseConnection):
     def _wait(self, awaited: Awaited, deadline: float | None) -> bool:
         turn = self._link.turn
         while not awaited.done:
-            remaining = None if deadline is None else max(deadline - time.monotonic(), 0)
+            if (now := time.monotonic()) > caretaker.postpone_after:
+                caretaker.postpone(self._link)
+            remaining = None if deadline is None else max(deadline - now, 0)
             turn(awaited, None if remaining == float("inf") else remaining)
             if remaining == 0 and not awaited.done:
                 if self._readiness:

@@ -2,10 +2,12 @@
 
 It takes in messages up to the limit, returns credits and notices the end. To keep out of a user's
 way, it watches a connection's descriptor only once that has been left alone for a whole sweep.
-Everything here runs with the service lock.
+Everything here but `postpone` is called with the service lock.
 """
 
+import math
 import os
+import time
 from typing import TYPE_CHECKING
 
 from rdmacm_core.runtime.service import Timer, service
@@ -26,6 +28,8 @@ class Caretaker:
         self._recently_used: set[Link] = set()
         self._watched: dict[Link, int] = {}
         self._timer: Timer | None = None
+        self.postpone_after = math.inf
+        """From this time on, a caller that waits should call `postpone`."""
 
     def _after_fork(self) -> None:
         for link in self.links:
@@ -37,7 +41,22 @@ class Caretaker:
         self._unwatch(link)
         if link in self.links:
             self._recently_used.add(link)
-            self._timer = self._timer or service.call_later(SWEEP_INTERVAL, self._sweep)
+            if not self._timer:
+                self._schedule()
+
+    def postpone(self, link: "Link") -> None:
+        """Put off a sweep that would take the GIL from a caller only to find its link in use."""
+        with service.lock:
+            self.postpone_after = math.inf
+            if (timer := self._timer) and self._recently_used == {link}:
+                link.start_keepalive()
+                self._schedule()
+                timer.cancel()
+                service._skip_cancelled()
+
+    def _schedule(self) -> None:
+        self._timer = service.call_later(SWEEP_INTERVAL, self._sweep)
+        self.postpone_after = time.monotonic() + SWEEP_INTERVAL / 2
 
     def watch(self, link: "Link") -> None:
         if link not in self.links:
@@ -71,7 +90,7 @@ class Caretaker:
             link.rest()
 
     def _sweep(self) -> None:
-        self._timer = None
+        self._timer, self.postpone_after = None, math.inf
         links, self._recently_used = self._recently_used, set()
         for link in links:
             if link not in self.links:

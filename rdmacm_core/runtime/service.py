@@ -47,6 +47,7 @@ class Timer:
         with self._service.lock:
             if self._callback is not None:
                 self._callback = None
+                self._service._live_timers -= 1
                 self._service._timer_gone()
 
 
@@ -110,8 +111,9 @@ class Service:
         with self.lock:
             if not self._open:
                 self._start()
-            heapq.heappush(self._timers, (due, next(self._order), timer))
-            self._live_timers += 1
+            entry = due, next(self._order), timer
+            self._live_timers += 1  # With no call before the push, Ctrl-C cannot part the two.
+            heapq.heappush(self._timers, entry)
             self._wake_by(due)
         return timer
 
@@ -214,7 +216,6 @@ class Service:
                     self._note_idle()
 
     def _timer_gone(self) -> None:
-        self._live_timers -= 1
         if len(self._timers) > 2 * self._live_timers + 64:
             self._timers = [entry for entry in self._timers if entry[2]._callback is not None]
             heapq.heapify(self._timers)
@@ -230,9 +231,20 @@ class Service:
 
     def _wake_by(self, due: float) -> None:
         """Waking the thread now, only to shorten its sleep, would have it fight for the GIL."""
-        if due < self._wakes_at and self._open:
-            self._wakes_at = due
+        if due < self._wakes_at:
+            self._wake_at(due)
+
+    def _wake_at(self, due: float) -> None:
+        self._wakes_at = due
+        if self._open and due != math.inf:
             set_alarm(self._open.alarm, min(due, time.monotonic() + _LONGEST_NAP))
+
+    def _skip_cancelled(self) -> None:
+        """Spare the thread from waking for timers that are gone. Call it with the lock."""
+        while self._timers and self._timers[0][2]._callback is None:
+            heapq.heappop(self._timers)
+        if self._timers and self._wakes_at:
+            self._wake_at(self._timers[0][0])
 
     def _running(self) -> _Descriptors | None:
         return self._open
@@ -256,15 +268,15 @@ class Service:
             return self._open
 
     def _loop(self, descriptors: _Descriptors) -> None:
-        while (timeout := self._run_due(descriptors)) is not None:
-            for fd, _ in descriptors.outer.poll(timeout, 3):
+        while self._run_due(descriptors):
+            for fd, _ in descriptors.outer.poll(-1, 3):
                 if fd == descriptors.thread_bell:
                     os.eventfd_read(fd)
                 elif fd != descriptors.alarm and self._driver is None:
                     self._serve(descriptors, 0)
 
-    def _run_due(self, descriptors: _Descriptors) -> float | None:
-        """Run what is due. Return how long to sleep (-1 for ever), or None to end the thread."""
+    def _run_due(self, descriptors: _Descriptors) -> bool:
+        """Run what is due, and set the alarm for what is next. False ends the thread."""
         with self.lock:
             self._wakes_at = 0
             for _ in range(len(self._soon)):
@@ -283,9 +295,9 @@ class Service:
                         self._open = None
                         self._timers.clear()
                         descriptors.close()
-                        return None
-            self._wakes_at = due
-            return -1 if due == math.inf else min(max(due - time.monotonic(), 0), _LONGEST_NAP)
+                        return False
+            self._wake_at(due)
+            return True
 
     def _serve(self, descriptors: _Descriptors, timeout: float) -> None:
         ready = descriptors.inner.poll(timeout, 64)

@@ -82,6 +82,41 @@ def test_64_mib_are_read_while_the_owner_holds_the_gil(client):
     finished(process)
 
 
+def echo_until_a_timer_fires(client, afterwards):
+    """A busy caller puts off the threads that would relieve it, and they must still come."""
+    process, conn = client(f"""
+        from rdmacm_core.transport import service
+        region, fired = conn.register(b"exported", "r"), []
+        service.call_later(0.2, lambda: fired.append(True))
+        while not fired:
+            conn.send(b"", 30)
+            conn.recv(30)
+        conn.send(conn.export(region).to_bytes())
+        {afterwards}
+    """)
+    deadline = time.monotonic() + PATIENCE
+    while not (token := conn.recv(PATIENCE)):
+        assert time.monotonic() < deadline, "the timer was put off too"
+        conn.send(b"")
+    return process, conn, rdma.RemoteRegion.from_bytes(token)
+
+
+def test_a_read_is_served_after_the_owner_has_been_busy(client):
+    process, conn, remote = echo_until_a_timer_fires(client, HOLD_THE_GIL)
+    time.sleep(0.1)
+    conn.read(conn.register(copy := bytearray(8)), remote, PATIENCE)
+    assert copy == b"exported"
+    finished(process)
+
+
+def test_messages_are_taken_in_after_the_receiver_has_been_busy(client):
+    count = "sys.stdin.read(); print(sum(len(conn.recv(30)) for _ in range(100)))"
+    process, conn, _ = echo_until_a_timer_fires(client, count)
+    for _ in range(100):  # More than the credits.
+        conn.send(b"x", PATIENCE)
+    assert finished(process) == "100\n"
+
+
 def test_keepalive_does_not_mistake_a_busy_interpreter_for_a_dead_host(client):
     process, conn = client(f"{HOLD_THE_GIL}\nconn.send(b'alive')", **QUICK_KEEPALIVE)
     with pytest.raises(TimeoutError):

@@ -194,7 +194,7 @@ static bool drive(struct soft_engine *engine, bool lease, bool woken)
     engine_enter(engine);
     bool worked = engine->ops->progress(engine, woken);
     if (lease || (worked && !engine->shared))
-        engine->driven_at = monotonic_ns();
+        progress_renew_lease(engine);
     engine_leave(engine);
     return worked;
 }
@@ -307,7 +307,7 @@ static void resign(struct soft_engine *engine, bool led, bool ready)
         engine->sleeper = NULL;
         if (ready) {
             engine->ops->progress(engine, true);
-            engine->driven_at = monotonic_ns();
+            progress_renew_lease(engine);
         }
         if (engine->followers)
             engine_hand_back(engine);

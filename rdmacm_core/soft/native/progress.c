@@ -4,7 +4,7 @@
  * thread as well, a watched engine is in one of three states:
  *
  *   armed    in our epoll set, for one shot
- *   parked   a caller had the lease when it last fired; we look again after each LEASE
+ *   parked   a caller had the lease when it last fired; we look again when the alarm rings
  *   neither  a caller has slept on its descriptor for a while, and arms it on leaving
  */
 #include "core.h"
@@ -16,10 +16,10 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
-#define LEASE_MS 2
-#define LEASE_NS (LEASE_MS * 1000000)
+#define LEASE_NS 2000000
 #define LINGER_MS 50 /* so that a loop of short connections does not restart the thread */
 
 struct slot {
@@ -32,8 +32,10 @@ unsigned soft_generation;
 /* Taken after an engine's lock, never before. The descriptors are fixed while one is watched. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct slot *slots; /* by descriptor */
-static int slot_count, watched, epoll_fd = -1, bell_fd = -1;
+static int slot_count, watched, epoll_fd = -1, bell_fd = -1, alarm_fd = -1;
 static bool sleeps_for_ever, used_lately;
+static atomic_int parked_count;
+static _Atomic uint64_t alarm_at;
 
 static struct slot *slot_for(int fd)
 {
@@ -56,7 +58,26 @@ static void close_descriptors(void)
         close(epoll_fd);
     if (bell_fd >= 0)
         close(bell_fd);
-    epoll_fd = bell_fd = -1;
+    if (alarm_fd >= 0)
+        close(alarm_fd);
+    epoll_fd = bell_fd = alarm_fd = -1;
+}
+
+static void set_alarm(uint64_t at)
+{
+    struct itimerspec when = {.it_value = {at / 1000000000, at % 1000000000}};
+
+    alarm_at = at;
+    timerfd_settime(alarm_fd, TFD_TIMER_ABSTIME, &when, NULL);
+}
+
+/* Putting off the alarm costs a busy caller far less than having this thread wake beside it. */
+void progress_renew_lease(struct soft_engine *engine)
+{
+    uint64_t now = engine->driven_at = monotonic_ns();
+
+    if (engine->parked && engine->fd >= 0 && parked_count == 1 && now + LEASE_NS > alarm_at)
+        set_alarm(now + 2 * LEASE_NS);
 }
 
 static bool leased(const struct soft_engine *engine)
@@ -88,6 +109,7 @@ static void on_ready(int fd, struct soft_engine **parked)
         } else if (!engine->parked) {
             engine_get(engine);
             engine->parked = true;
+            parked_count++;
             engine->next_parked = *parked;
             *parked = engine;
         }
@@ -110,6 +132,7 @@ static void review(struct soft_engine **link)
             link = &engine->next_parked;
         else
             *link = engine->next_parked;
+        parked_count -= !stays;
         if (!stays && unattended && !engine->sleeper)
             run(engine);
         engine_leave(engine);
@@ -126,13 +149,13 @@ static int next_timeout(bool any_parked, uint64_t *busy_at)
     pthread_mutex_lock(&lock);
     if (watched || used_lately || any_parked)
         *busy_at = now;
-    int timeout = any_parked ? LEASE_MS : watched && !used_lately ? -1 : LINGER_MS;
+    int timeout = any_parked || (watched && !used_lately) ? -1 : LINGER_MS;
     if (now - *busy_at >= LINGER_MS * UINT64_C(1000000)) {
         close_descriptors();
         timeout = 0;
     }
     used_lately = false;
-    sleeps_for_ever = timeout < 0;
+    sleeps_for_ever = timeout < 0 && !any_parked;
     pthread_mutex_unlock(&lock);
     return timeout;
 }
@@ -140,26 +163,36 @@ static int next_timeout(bool any_parked, uint64_t *busy_at)
 static void *serve(void *unused)
 {
     struct soft_engine *parked = NULL;
-    uint64_t busy_at = monotonic_ns(), reviewed_at = 0;
+    uint64_t busy_at = monotonic_ns();
 
     pthread_setname_np(pthread_self(), "rdmacm-progress");
     for (int timeout; (timeout = next_timeout(parked != NULL, &busy_at));) {
         struct epoll_event events[64];
         eventfd_t rings;
+        bool alarm_pending = parked, rang = false;
 
         int count = epoll_wait(epoll_fd, events, 64, timeout);
         for (int i = 0; i < count; i++) {
             if (events[i].data.fd == bell_fd)
                 eventfd_read(bell_fd, &rings);
+            else if (events[i].data.fd == alarm_fd)
+                rang = true;
             else
                 on_ready(events[i].data.fd, &parked);
         }
-        if (parked && monotonic_ns() - reviewed_at >= LEASE_NS / 2) {
+        if (rang)
             review(&parked);
-            reviewed_at = monotonic_ns();
-        }
+        if (parked && (rang || !alarm_pending))
+            set_alarm(monotonic_ns() + LEASE_NS);
     }
     return unused;
+}
+
+static int add(int fd, uint32_t events)
+{
+    struct epoll_event event = {.events = events, .data.fd = fd};
+
+    return fd < 0 ? -1 : epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event);
 }
 
 static int start(void)
@@ -169,9 +202,8 @@ static int start(void)
     int error;
 
     if ((epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
-        (bell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
-        epoll_ctl(epoll_fd, EPOLL_CTL_ADD, bell_fd,
-                  &(struct epoll_event){.events = EPOLLIN, .data.fd = bell_fd})) {
+        add(bell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), EPOLLIN) ||
+        add(alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), EPOLLIN | EPOLLET)) {
         error = errno;
     } else {
         /* Signals are for the application's threads. */
@@ -188,12 +220,10 @@ static int start(void)
 
 int progress_add(struct soft_engine *engine, int fd)
 {
-    struct epoll_event event = {.events = engine_events(engine) | EPOLLONESHOT, .data.fd = fd};
-
     pthread_mutex_lock(&lock);
     struct slot *slot = slot_for(fd);
     int error = !slot ? ENOMEM : epoll_fd < 0 ? start() : 0;
-    if (!error && epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event))
+    if (!error && add(fd, engine_events(engine) | EPOLLONESHOT))
         error = errno;
     if (!error) {
         slot->engine = engine;
@@ -251,7 +281,7 @@ static void in_child(void)
         slots[fd] = (struct slot){0};
     }
     close(nothing);
-    watched = 0;
+    watched = parked_count = 0;
     soft_generation++;
     events_after_fork();
     pthread_mutex_unlock(&lock);
