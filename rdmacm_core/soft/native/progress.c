@@ -281,7 +281,8 @@ static void in_child(void)
         slots[fd] = (struct slot){0};
     }
     close(nothing);
-    watched = parked_count = 0;
+    watched = 0;
+    parked_count = 0;
     soft_generation++;
     events_after_fork();
     pthread_mutex_unlock(&lock);
