@@ -1,5 +1,6 @@
 """Walks a message that lies in several buffers, and allocates room for one that is arriving."""
 
+import ctypes
 import functools
 import mmap
 from collections.abc import Callable, Sequence
@@ -103,15 +104,11 @@ def uninitialised(size: int) -> bytearray:
 
 
 def clear(view: memoryview) -> None:
-    import ctypes
-
     ctypes.memset((ctypes.c_char * len(view)).from_buffer(view), 0, len(view))
 
 
 @functools.cache
 def _allocator() -> Callable[[None, int], bytearray]:
-    import ctypes
-
     # bytearray(n) would touch every page, with the GIL held, on the strength of a peer's claim.
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)
     return prototype(("PyByteArray_FromStringAndSize", ctypes.pythonapi))

@@ -201,7 +201,7 @@ class RdmaComm(Comm):
             frame_split_size=self.max_shard_size,
         )
         first, payload = _pack(frames)
-        size = _size(payload) if payload else 0
+        size = _size(payload)
         async with self._writing:
             try:
                 await self._conn.send([first, *payload] if 0 < size <= _SMALL else first)
