@@ -5,7 +5,7 @@ from typing import Any
 
 
 class RdmaError(Exception):
-    """Base of every error that this library raises."""
+    """The base of every error that this library raises."""
 
 
 class ConfigError(RdmaError, ValueError):
@@ -13,11 +13,20 @@ class ConfigError(RdmaError, ValueError):
 
 
 class RdmaOSError(RdmaError, OSError):
-    """A failure with the errno that Linux gives for it: `RdmaOSError(message, errno)`."""
+    """A failure with the errno that Linux gives for it.
+
+    It takes a message and an errno in either order, so `RdmaOSError(errno.EIO, "why")` means the
+    same as `RdmaOSError("why", errno.EIO)`. `str()` gives the message alone.
+    """
 
     default_errno = errno.EIO
+    """The errno of an error of this class that is given none."""
 
-    def __init__(self, message: str, code: int | None = None) -> None:
+    def __init__(self, message: str | int | None, code: int | str | None = None) -> None:
+        if isinstance(code, str) and not isinstance(message, str):
+            message, code = code, message
+        if not isinstance(code, int | None):
+            raise TypeError(f"an errno must be a number, not {code!r}")
         super().__init__(self.default_errno if code is None else code, message)
 
     def __str__(self) -> str:
@@ -44,7 +53,9 @@ class BufferTooSmall(InvalidArgument):
 
     default_errno = errno.EMSGSIZE
 
-    def __init__(self, message: str, code: int | None = None, *, size: int = 0) -> None:
+    def __init__(
+        self, message: str | int | None, code: int | str | None = None, *, size: int = 0
+    ) -> None:
         super().__init__(message, code)
         self.size = size
 
@@ -65,7 +76,12 @@ class _Declined(RdmaOSError, ConnectionRefusedError):
     default_errno = errno.ECONNREFUSED
 
     def __init__(
-        self, message: str, code: int | None = None, *, status: int = 0, private_data: bytes = b""
+        self,
+        message: str | int | None,
+        code: int | str | None = None,
+        *,
+        status: int = 0,
+        private_data: bytes = b"",
     ) -> None:
         super().__init__(message, code)
         self.status = status
@@ -90,6 +106,14 @@ class ConnectionClosed(RdmaOSError, ConnectionError):
     """The connection has ended. The message gives the first cause."""
 
     default_errno = errno.ECONNRESET
+
+
+class PeerClosed(ConnectionClosed):
+    """The peer closed the connection in good order.
+
+    A crash, an `abort()`, or an exception that left the peer's `with` block is a plain
+    `ConnectionClosed` instead.
+    """
 
 
 class DeviceRemoved(ConnectionClosed):

@@ -1,25 +1,21 @@
 """Config files: `[defaults]`, then `[endpoints.NAME]`, then the environment."""
 
 import difflib
-import logging
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.formats import read_document
 from rdmacm_core.config.layers import Layers
-from rdmacm_core.config.model import EndpointConfig, build
+from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import quoted, tidy_key, unknown_key
 
-log = logging.getLogger("rdmacm.config")
-
 FORMAT_VERSION = 1
 _SECTIONS = ("$schema", "version", "defaults", "endpoints")
-_PREFIX = "RDMACM_"
 
 
 class UnknownEndpoint(ConfigError, KeyError):
@@ -44,7 +40,7 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
         defaults, tables = _sections(read_document(path))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
-    variables = sorted(_environment(tables), key=lambda entry: entry[0] is not None)
+    variables = read_variables(EndpointConfig.model_fields, tables)
     endpoints = _Endpoints()
     endpoints.path = path
     problems: list[str] = []
@@ -54,10 +50,10 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
         try:
             layers.add(defaults, f"{path}: defaults")
             layers.add(table, origin)
-            for only_for, variable, key in variables:
-                if only_for in (None, _in_variable(name)):
-                    layers.add({key: os.environ[variable]}, f"{path}: variable {variable}")
-            endpoints[name] = build(layers)
+            for variable in variables:
+                if variable.applies_to(name):
+                    layers.add({variable.key: variable.value}, f"{path}: variable {variable.name}")
+            endpoints[name] = layers.build(EndpointConfig)
         except ConfigError as error:
             problems += str(error).splitlines()
     if problems:
@@ -95,33 +91,3 @@ def _table(value: object, what: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise ConfigError(f"{what} must be a table, not {quoted(value)}")
     return value or {}
-
-
-def _in_variable(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", name.lower())
-
-
-def _environment(endpoints: Collection[str]) -> Iterator[tuple[str | None, str, str]]:
-    """For each variable that is a setting: the endpoint it is confined to, its name and its key."""
-    fields = EndpointConfig.model_fields
-    for variable, value in sorted(os.environ.items()):
-        if not variable.startswith(_PREFIX) or not value.strip():
-            continue
-        parts = variable.removeprefix(_PREFIX).lower().split("__")
-        if parts[0] == "endpoints" and len(parts) > 2:
-            if parts[1] in map(_in_variable, endpoints):
-                yield parts[1], variable, ".".join(parts[2:])
-            else:
-                log.warning("%r is ignored: the file has no such endpoint", variable)
-        elif len(parts) > 1 or parts[0] in fields:
-            yield None, variable, ".".join(parts)
-        # Not an error, since the prefix also serves things that are not settings.
-        elif meant := _near_miss(parts[0]):
-            log.warning("%r is ignored; did you mean %s%s?", variable, _PREFIX, meant.upper())
-
-
-def _near_miss(key: str) -> str | None:
-    table, _, rest = key.partition("_")
-    if table in registry.names():
-        return f"{table}__{rest}" if rest in registry.plugin(table).settings.model_fields else None
-    return next(iter(difflib.get_close_matches(key, EndpointConfig.model_fields, 1, 0.8)), None)

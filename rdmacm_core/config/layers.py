@@ -1,13 +1,15 @@
 """Stacks settings from several places, and remembers where each was written."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from rdmacm_core.cm.address import Address
 from rdmacm_core.config.urls import Query, is_socket_address, parse_target
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import BadSettings, Settings, quoted, tidy_key
+
+_Model = TypeVar("_Model", bound=Settings)
 
 
 class Layers:
@@ -30,6 +32,13 @@ class Layers:
 
     def add_checked(self, settings: Settings) -> None:
         self._stack(_flatten(_given(settings)))
+
+    def build(self, model: type[_Model]) -> _Model:
+        """Check the stacked settings. An error says where the bad one was written."""
+        try:
+            return model(**self.values)
+        except BadSettings as error:
+            raise ConfigError(error.describe(self.origins)) from None
 
     def _stack(self, layer: dict[str, Any]) -> None:
         if "transports" in layer and "address" not in layer and self.values.get("address"):

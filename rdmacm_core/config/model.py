@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from rdmacm_core.cm.address import Address
+from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.layers import Layers
 from rdmacm_core.config.urls import parse_target, transport_name
 from rdmacm_core.errors import ConfigError
@@ -155,6 +156,27 @@ class EndpointConfig(Settings):
         if problems := problems or self._conflicts():
             raise BadSettings(problems)
 
+    @classmethod
+    def from_env(cls) -> Self:
+        """Return the config that the `RDMACM_*` variables give, with no file.
+
+        Raises `ConfigError`, which names the variable, if one of them has a bad value.
+        """
+        layers = Layers()
+        for variable in read_variables(cls.model_fields):
+            layers.add({variable.key: variable.value}, f"variable {variable.name}")
+        return layers.build(cls)
+
+    def replace(self, /, **settings: Any) -> Self:
+        """Return a copy with these settings changed, or raise `ConfigError` if one is bad.
+
+        A transport's table is changed key by key: `replace(roce={"tos": 106})` keeps `roce.mtu`.
+        """
+        layers = Layers()
+        layers.add_checked(self)
+        layers.add(settings)
+        return layers.build(type(self))
+
     def _conflicts(self) -> dict[str, str]:
         for address in self.address:
             if address.transport and address.transport not in (self.transports or ()):
@@ -223,11 +245,3 @@ def _check_tables(
         except ConfigError as error:
             problems[name] = str(error)
     return checked
-
-
-def build(layers: Layers) -> EndpointConfig:
-    """Check stacked settings. An error says where the bad one was written."""
-    try:
-        return EndpointConfig(**layers.values)
-    except BadSettings as error:
-        raise ConfigError(error.describe(layers.origins)) from None

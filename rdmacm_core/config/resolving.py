@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rdmacm_core.cm.address import Address
 from rdmacm_core.config.layers import Layers
-from rdmacm_core.config.model import EndpointConfig, build
+from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.contract import Plugin
 from rdmacm_core.transport.registry import registry
@@ -84,4 +84,4 @@ def _resolve(
     elif target is not None:
         layers.add({"address": target}, quoted(target) if isinstance(target, str) else "")
     layers.add(overrides)
-    return build(layers)
+    return layers.build(EndpointConfig)

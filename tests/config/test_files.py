@@ -169,3 +169,15 @@ def test_the_manual_has_every_setting_and_its_file_loads(load):
         keys += [f"{name}.{key}" for key in type(getattr(EndpointConfig(), name)).model_fields]
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert load(manual.split("```toml")[1].split("```")[0])["storage"].ib.pkey == 0x8001
+
+
+def test_from_env_needs_no_file(monkeypatch, caplog):
+    assert EndpointConfig.from_env() == EndpointConfig()
+    monkeypatch.setenv("RDMACM_ADDRESS", "roce://h:1")
+    monkeypatch.setenv("RDMACM_ROCE__TOS", "7")
+    monkeypatch.setenv("RDMACM_ENDPOINTS__A__LINGER", "1")
+    assert EndpointConfig.from_env() == EndpointConfig(address="roce://h:1", roce={"tos": 7})
+    assert caplog.messages == []
+    monkeypatch.setenv("RDMACM_LINGER", "soon")
+    with pytest.raises(ConfigError, match="variable RDMACM_LINGER: linger: 'soon'"):
+        EndpointConfig.from_env()

@@ -176,3 +176,13 @@ def test_only_what_is_named_is_imported():
         "print(*{'rdmacm_iwarp', 'rdmacm_ib', 'rdmacm_roce', 'yaml', 'rich'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "rdmacm_iwarp\n"
+
+
+def test_replace_gives_a_checked_copy():
+    config = EndpointConfig(address="roce://h:1", linger=1, roce={"tos": 1, "mtu": 512})
+    copy = config.replace(backlog="7", roce={"tos": 2})
+    assert (copy.backlog, copy.linger, copy.roce.tos, copy.roce.mtu) == (7, 1, 2, 512)
+    assert (config.backlog, config.roce.tos, config.replace()) == (1024, 1, config)
+    assert config.replace(address="iwarp://g:2").transports == ("iwarp",)
+    with pytest.raises(ConfigError, match="did you mean 'linger'"):
+        config.replace(lingr=1)
