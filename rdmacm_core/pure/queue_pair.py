@@ -22,19 +22,21 @@ from rdmacm_core.verbs import (
     RecvRequest,
     SendRequest,
     Sge,
+    SolicitedRequest,
     WcOpcode,
     WcStatus,
 )
+from rdmacm_core.verbs.opcodes import allowed_opcodes, refusal
 
-# For each opcode: how it completes, and the capabilities that it needs.
-_OPCODES = {
-    Opcode.SEND: (WcOpcode.SEND, ()),
-    Opcode.WRITE: (WcOpcode.WRITE, ("write",)),
-    Opcode.READ: (WcOpcode.READ, ("read",)),
-    Opcode.SEND_WITH_IMM: (WcOpcode.SEND, ("immediate_data",)),
-    Opcode.WRITE_WITH_IMM: (WcOpcode.WRITE, ("write", "immediate_data")),
-    Opcode.COMPARE_AND_SWAP: (WcOpcode.COMPARE_AND_SWAP, ("atomics",)),
-    Opcode.FETCH_AND_ADD: (WcOpcode.FETCH_AND_ADD, ("atomics",)),
+_COMPLETES_AS = {
+    Opcode.SEND: WcOpcode.SEND,
+    Opcode.WRITE: WcOpcode.WRITE,
+    Opcode.READ: WcOpcode.READ,
+    Opcode.SEND_WITH_IMM: WcOpcode.SEND,
+    Opcode.WRITE_WITH_IMM: WcOpcode.WRITE,
+    Opcode.COMPARE_AND_SWAP: WcOpcode.COMPARE_AND_SWAP,
+    Opcode.FETCH_AND_ADD: WcOpcode.FETCH_AND_ADD,
+    Opcode.SEND_WITH_INV: WcOpcode.SEND,
 }
 
 _numbers = itertools.count()
@@ -91,7 +93,7 @@ class PureQueuePair(QueuePair):
             status = self._scatter(request.sges, response)
         if request.signaled or status is not WcStatus.SUCCESS:
             length = _length(request.sges) if inline is None else len(inline)
-            opcode = _OPCODES[request.opcode][0]
+            opcode = _COMPLETES_AS[request.opcode]
             self._send_cq.push(Completion(request.wr_id, status, opcode, length, self.qp_num))
         if status is not WcStatus.SUCCESS:
             self.fail(f"a {request.opcode.name} failed with {status.name}")
@@ -140,8 +142,10 @@ class PureQueuePair(QueuePair):
     def post_send(self, *requests: SendRequest) -> None:
         device = self.pd.device
         for request in requests:
-            for flag in _OPCODES[request.opcode][1]:
-                device.capabilities.require(flag, device.name)
+            if request.opcode not in allowed_opcodes(device.capabilities, QpType.RC):
+                raise refusal(request.opcode, device.capabilities, QpType.RC, device.name)
+            if isinstance(request, SolicitedRequest):
+                device.capabilities.require("solicited_events", device.name)
             _check_list(request.sges, self.init.max_send_sge)
             if _length(request.sges) > (limit := device.capabilities.max_transfer_size):
                 raise InvalidArgument(f"a request on {device.name} may move at most {limit} bytes")

@@ -15,6 +15,7 @@ from rdmacm_core.verbs.interfaces import BRIEFLY, Outcome
 _WC = struct.Struct("=Q7IHBB")  # struct soft_wc
 _OUTCOME = struct.Struct(f"=Q3I{_WC.size - 20}x")
 _BATCH = 64
+_WITH_INV = 8
 _STATUSES = list(WcStatus)
 _OPCODES = {opcode.value: opcode for opcode in WcOpcode}
 # A signal that lands on another thread does not end our sleep, so look up now and then.
@@ -39,7 +40,8 @@ class SoftCompletionQueue(CompletionQueue):
 
     native: Any = ffi.NULL
 
-    def __init__(self) -> None:
+    def __init__(self, solicited_events: bool = False) -> None:
+        self._solicited_events = solicited_events
         self.native = created(lib.soft_cq_create(), "completion queue")
         self._outcomes = _new_batch()
 
@@ -69,6 +71,8 @@ class SoftCompletionQueue(CompletionQueue):
                     imm if flags & 2 else None, src, slid, sl, pkey, flags & 1 == 1,
                 )))
                 # fmt: on
+                if flags & _WITH_INV:
+                    found[-1] = found[-1].with_invalidated_rkey(imm)
         except BaseException:
             lib.soft_cq_give_back(self.native, out)  # Ctrl-C must lose no completion.
             raise
@@ -124,6 +128,12 @@ class SoftCompletionQueue(CompletionQueue):
 
     def arm(self) -> None:
         if result := lib.soft_cq_arm(self.native):
+            raise failure(result, "completion queue")
+
+    def arm_solicited(self) -> None:
+        if not self._solicited_events:
+            super().arm_solicited()
+        elif result := lib.soft_cq_arm_solicited(self.native):
             raise failure(result, "completion queue")
 
     def close(self) -> None:

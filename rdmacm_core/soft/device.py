@@ -7,7 +7,14 @@ from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.soft.completion import SoftCompletionQueue
 from rdmacm_core.soft.handles import created, failure
 from rdmacm_core.soft.queues import SoftSharedReceiveQueue
-from rdmacm_core.verbs import Access, Capabilities, Device, MemoryRegion, ProtectionDomain
+from rdmacm_core.verbs import (
+    Access,
+    Capabilities,
+    Device,
+    MemoryRegion,
+    MemoryWindow,
+    ProtectionDomain,
+)
 from rdmacm_core.verbs.buffers import address_of
 
 _WORTH_PREFAULTING = 128 * 1024
@@ -51,6 +58,33 @@ class SoftRegion(MemoryRegion):
     __del__ = close
 
 
+class SoftWindow(MemoryWindow):
+    def __init__(self, pd: "SoftDomain") -> None:
+        self._registration: list[Any] = []
+        key = lib.soft_pd_alloc_window(pd.native)
+        if key < 0:
+            raise failure(key, "protection domain")
+        self.pd = self._pd = pd
+        self.rkey = key
+        self._registration.append(pd.native)
+        pd._regions.add(self)
+
+    def close(self, revoke: Any = lib.soft_pd_revoke) -> None:
+        try:
+            native = self._registration.pop()
+        except IndexError:
+            return
+        revoke(native, self.rkey)
+        self._pd._regions.discard(self)
+
+    def _next_rkey(self) -> int:
+        if not self._registration:
+            raise InvalidState("the window is closed")
+        return super()._next_rkey()
+
+    __del__ = close
+
+
 class SoftDomain(ProtectionDomain):
     """Its keys are 32 random bits. Closing it revokes them all."""
 
@@ -59,10 +93,14 @@ class SoftDomain(ProtectionDomain):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.native = created(lib.soft_pd_create(), "protection domain")
-        self._regions: set[SoftRegion] = set()
+        self._regions: set[SoftRegion | SoftWindow] = set()
 
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
         return SoftRegion(self, view, access)
+
+    def alloc_window(self) -> MemoryWindow:
+        self.device.capabilities.require("memory_windows", self.device.name)
+        return SoftWindow(self)
 
     def create_srq(self, max_wr: int = 256, max_sge: int = 1) -> SoftSharedReceiveQueue:
         self.device.capabilities.require("shared_receive_queues", self.device.name)
@@ -91,4 +129,4 @@ class SoftDevice(Device):
     def create_cq(self, depth: int = 256) -> SoftCompletionQueue:
         if depth < 1:
             raise InvalidArgument(f"a completion queue's depth must be at least 1, not {depth}")
-        return SoftCompletionQueue()
+        return SoftCompletionQueue(self.capabilities.solicited_events)

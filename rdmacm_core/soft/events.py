@@ -3,24 +3,28 @@
 import itertools
 import os
 import weakref
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
+from rdmacm_core.verbs import AsyncEventType
+
+if TYPE_CHECKING:
+    from rdmacm_core.soft.queues import SoftQueuePair
 
 
 class Listener(Protocol):
-    def on_event(self, code: int, detail: int) -> None: ...
+    def _on_async_event(self, kind: AsyncEventType) -> None: ...
 
 
 class _Events:
-    """Holds a descriptor while any soft queue pair is open. Guarded by the service lock."""
+    """Holds a descriptor while it has listeners. Guarded by the service lock."""
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)
         self._listeners: dict[int, weakref.ref[Listener]] = {}
         self._bell = -1
-        self._event = ffi.new("uint64_t[3]")
+        self._event = ffi.new("uint64_t[4]")
         os.register_at_fork(after_in_child=self._listeners.clear)
 
     def subscribe(self, listener: Listener) -> int:
@@ -44,9 +48,12 @@ class _Events:
 
     def _deliver(self) -> None:
         while lib.soft_events_take(self._event):
-            serial, code, detail = self._event
+            serial, code, detail, is_async = self._event
             if (reference := self._listeners.get(serial)) and (listener := reference()):
-                listener.on_event(code, detail)
+                if is_async:
+                    listener._on_async_event(AsyncEventType(code))
+                else:
+                    cast("SoftQueuePair", listener).on_event(code, detail)
 
 
 events = _Events()

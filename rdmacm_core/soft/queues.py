@@ -13,9 +13,13 @@ from rdmacm_core.soft.events import events
 from rdmacm_core.soft.handles import created, failure
 from rdmacm_core.soft.trace import tracing
 from rdmacm_core.verbs import (
+    Access,
     AddressHandle,
     AhAttr,
-    Capabilities,
+    AsyncEvent,
+    AsyncEventType,
+    MemoryRegion,
+    MemoryWindow,
     Opcode,
     QpInit,
     QpState,
@@ -25,7 +29,9 @@ from rdmacm_core.verbs import (
     SendRequest,
     Sge,
     SharedReceiveQueue,
+    SolicitedRequest,
 )
+from rdmacm_core.verbs.opcodes import allowed_opcodes, refusal
 
 if TYPE_CHECKING:
     from rdmacm_core.soft.device import SoftDomain
@@ -35,15 +41,9 @@ MAX_INLINE = 1 << 16
 
 _WR = struct.Struct(f"=4Q8I32s{lib.soft_request_size() - 96}x")  # struct soft_wr
 _SGE = struct.Struct("=QII")
-_NEEDS = {
-    Opcode.SEND: (),
-    Opcode.WRITE: ("write",),
-    Opcode.READ: ("read",),
-    Opcode.SEND_WITH_IMM: ("immediate_data",),
-    Opcode.WRITE_WITH_IMM: ("write", "immediate_data"),
-    Opcode.COMPARE_AND_SWAP: ("atomics",),
-    Opcode.FETCH_AND_ADD: ("atomics",),
-}
+_FENCE, _SIGNALED, _SOLICITED = 1, 2, 4
+_BIND_MW = 8
+_ATOMICS = Opcode.COMPARE_AND_SWAP, Opcode.FETCH_AND_ADD
 _send_inline = lib.soft_qp_send_inline
 
 
@@ -61,22 +61,43 @@ class SoftAddressHandle(AddressHandle):
 
 class SoftSharedReceiveQueue(SharedReceiveQueue):
     native: Any = ffi.NULL
+    _serial = 0
+    """Its number among the listeners to events, from the first `arm_limit` on."""
 
     def __init__(self, pd: "SoftDomain", max_wr: int, max_sge: int) -> None:
         capabilities = pd.device.capabilities
         _check_range("max_wr", max_wr, 1, capabilities.max_queue_depth)
         _check_range("max_sge", max_sge, 1, capabilities.max_sge)
-        self.pd = pd
+        self.pd, self._max_wr = pd, max_wr
+        self._generation = service.generation
         self.native = created(lib.soft_srq_create(max_wr, max_sge), "shared receive queue")
 
     def post_recv(self, *requests: RecvRequest) -> None:
         if result := lib.soft_srq_post(self.native, _pack_receives(requests), len(requests)):
             raise failure(result, "shared receive queue")
 
+    def arm_limit(self, limit: int) -> None:
+        self.pd.device.capabilities.require("async_events", self.pd.device.name)
+        _check_range("limit", limit, 0, self._max_wr)
+        with service.lock:
+            self._serial = self._serial or events.subscribe(self)
+            if result := lib.soft_srq_arm_limit(self.native, limit, self._serial):
+                events.unsubscribe(self._serial)
+                raise failure(result, "shared receive queue")
+
+    def _on_async_event(self, kind: AsyncEventType) -> None:
+        self.pd.device.report_event(AsyncEvent(kind, self))
+
     def close(self) -> None:
         lib.soft_srq_close(self.native)
+        if self._serial and self._generation == service.generation:
+            with service.lock:
+                events.unsubscribe(self._serial)
+                self._serial = 0
 
     def __del__(self, put: Any = lib.soft_srq_put, null: Any = ffi.NULL) -> None:
+        if self._serial and self._generation == service.generation:
+            service.call_soon(functools.partial(events.unsubscribe, self._serial))
         native, self.native = self.native, null
         put(native)
 
@@ -102,6 +123,7 @@ class SoftQueuePair(QueuePair):
         _check_range("max_inline_data", init.max_inline_data, 0, MAX_INLINE)
         tracing()
         self.pd, self.init, self.qp_num = pd, init, qp_num
+        self._domain = pd
         self._max_inline = init.max_inline_data if init.qp_type is not QpType.UD else -1
         self._generation = service.generation
         shared = srq.native if srq else ffi.NULL
@@ -126,10 +148,13 @@ class SoftQueuePair(QueuePair):
 
     @functools.cached_property
     def _opcodes(self) -> frozenset[Opcode]:
-        return _opcodes(self._capabilities, self.init.qp_type)
+        return allowed_opcodes(self._capabilities, self.init.qp_type)
 
     def on_event(self, code: int, detail: int) -> None:
         """Receive what the engine raised with `qp_event`, as a service callback."""
+
+    def _on_async_event(self, kind: AsyncEventType) -> None:
+        self.pd.device.report_event(AsyncEvent(kind, self))
 
     @property
     def state(self) -> QpState:
@@ -163,23 +188,45 @@ class SoftQueuePair(QueuePair):
                 f"a request of {length} bytes is above this device's limit of "
                 f"{self._capabilities.max_transfer_size}"
             )
-        if opcode >= Opcode.COMPARE_AND_SWAP and length != 8:
+        if opcode in _ATOMICS and length != 8:
             raise InvalidArgument(f"an atomic request takes 8 local bytes, not {length}")
         qp_num, qkey, way = 0, 0, b""
         if self._max_inline < 0:
             if to is None or not isinstance(to.ah, SoftAddressHandle) or to.ah.closed:
                 raise InvalidArgument("a datagram needs a destination with an open address handle")
             qp_num, qkey, way = to.qp_num, to.qkey, to.ah.packed
-        flags = (2 if signaled else 0) | (1 if fence else 0)
+        flags = (_SIGNALED if signaled else 0) | (_FENCE if fence else 0)
+        if isinstance(request, SolicitedRequest):
+            self._capabilities.require("solicited_events", self.pd.device.name)
+            flags |= _SOLICITED
         fields = opcode, flags, rkey, imm, qp_num, qkey, length, len(sges), way
         return _WR.pack(wr_id, address, compare_add, swap, *fields) + scatter
 
+    def _post_bind(
+        self,
+        window: MemoryWindow,
+        region: MemoryRegion,
+        address: int,
+        length: int,
+        access: Access,
+        wr_id: int,
+        signaled: bool,
+    ) -> None:
+        if Opcode.LOCAL_INV not in self._opcodes:
+            raise Unsupported("a datagram queue pair cannot bind a window")
+        if region not in self._domain._regions:
+            raise InvalidArgument("the region is closed, or from another protection domain")
+        rkey = window._next_rkey()
+        fields = _BIND_MW, _SIGNALED if signaled else 0, rkey, region.lkey, 0, 0, 0, 0, b""
+        try:
+            packed = _WR.pack(wr_id, address, length, access, *fields)
+        except struct.error as error:
+            raise InvalidArgument(f"wr_id is out of range: {error}") from None
+        self._checked(lib.soft_qp_post_send(self.native, packed, 1), "send queue")
+        window.rkey = rkey
+
     def _refusal(self, opcode: Opcode) -> RdmaOSError:
-        if opcode not in _NEEDS:
-            return InvalidArgument(f"{opcode!r} is not an opcode")
-        for name in _NEEDS[opcode]:
-            self._capabilities.require(name, self.pd.device.name)
-        return Unsupported(f"a datagram queue pair cannot {Opcode(opcode).name}")
+        return refusal(opcode, self._capabilities, self.init.qp_type, self.pd.device.name)
 
     def send_inline(self, data: bytes, wr_id: int = 0, signaled: bool = False) -> None:
         size = len(data)
@@ -239,16 +286,6 @@ class SoftQueuePair(QueuePair):
                 service.call_soon(self._dispose)
             else:
                 self._dispose()
-
-
-@functools.lru_cache(maxsize=32)
-def _opcodes(capabilities: Capabilities, qp_type: QpType) -> frozenset[Opcode]:
-    return frozenset(
-        opcode
-        for opcode, needs in _NEEDS.items()
-        if all(getattr(capabilities, name) for name in needs)
-        and (qp_type is not QpType.UD or opcode in (Opcode.SEND, Opcode.SEND_WITH_IMM))
-    )
 
 
 def _check_range(name: str, value: int, least: int, most: int) -> None:

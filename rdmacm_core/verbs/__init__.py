@@ -2,11 +2,13 @@
 
 from rdmacm_core.verbs.buffers import BufferLike, as_bytes
 from rdmacm_core.verbs.capabilities import Capabilities
+from rdmacm_core.verbs.events import AsyncEvent, AsyncEventQueue, AsyncEventType
 from rdmacm_core.verbs.interfaces import (
     AddressHandle,
     CompletionQueue,
     Device,
     MemoryRegion,
+    MemoryWindow,
     ProtectionDomain,
     QueuePair,
     SharedReceiveQueue,
@@ -26,6 +28,7 @@ from rdmacm_core.verbs.values import (
     RecvRequest,
     SendRequest,
     Sge,
+    SolicitedRequest,
     WcOpcode,
     WcStatus,
 )
@@ -35,6 +38,9 @@ __all__ = [
     "Access",
     "AddressHandle",
     "AhAttr",
+    "AsyncEvent",
+    "AsyncEventQueue",
+    "AsyncEventType",
     "BufferLike",
     "Capabilities",
     "Completion",
@@ -42,6 +48,7 @@ __all__ = [
     "Destination",
     "Device",
     "MemoryRegion",
+    "MemoryWindow",
     "Opcode",
     "ProtectionDomain",
     "QpAttr",
@@ -54,6 +61,7 @@ __all__ = [
     "SendRequest",
     "Sge",
     "SharedReceiveQueue",
+    "SolicitedRequest",
     "WcOpcode",
     "WcStatus",
     "as_bytes",

@@ -59,6 +59,17 @@ class Capabilities:
     max_transfer_size: int = 1 << 30
     """The most bytes in one work request."""
 
+    send_with_invalidate: bool = False
+    """`Opcode.SEND_WITH_INV` may be posted."""
+    memory_windows: bool = False
+    """Windows of type 2, whose keys `Opcode.LOCAL_INV` and a peer's SEND_WITH_INV invalidate."""
+    solicited_events: bool = False
+    """`SolicitedRequest` and `CompletionQueue.arm_solicited` work."""
+    async_events: bool = False
+    """`Device.open_events` works, and so does `arm_limit` on a shared receive queue."""
+    unreliable_connections: bool = False
+    """UC queue pairs carry SENDs and WRITEs, and drop a message that loses a packet."""
+
     def require(self, name: str, device: str) -> None:
         """Raise `Unsupported` unless the flag called `name` is set."""
         if not getattr(self, name):

@@ -9,6 +9,7 @@ A connection holds its own lock while it registers, posts, polls, arms and wakes
 takes that lock after `service.lock`. So those calls, and closing a region, must not take it.
 """
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
@@ -16,6 +17,7 @@ from typing import Self
 from rdmacm_core.errors import InvalidArgument, Unsupported
 from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes
 from rdmacm_core.verbs.capabilities import Capabilities
+from rdmacm_core.verbs.events import AsyncEvent, AsyncEventQueue
 from rdmacm_core.verbs.values import (
     Access,
     AhAttr,
@@ -35,6 +37,9 @@ BRIEFLY = 1e-9
 
 _NOTHING = memoryview(b"")
 _WRITABLE = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_REMOTE = int(Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_ANY_ACCESS = sum(Access)
+_MW_BIND = int(Access.MW_BIND)
 
 
 class Closeable(ABC):
@@ -93,11 +98,31 @@ class MemoryRegion(Closeable):
         self.view = _NOTHING
 
 
+class MemoryWindow(Closeable):
+    """A key to part of a region, for one queue pair's peer, that is cheap to give and take back.
+
+    It is a window of type 2: `QueuePair.bind_window` opens it, and it is free to be bound again
+    once `Opcode.LOCAL_INV` or the peer's SEND_WITH_INV has invalidated its key. Closing the window
+    or its region revokes the key too.
+    """
+
+    pd: "ProtectionDomain"
+    rkey: int
+    """The key of the latest bind. Its low 8 bits count the binds."""
+
+    def _next_rkey(self) -> int:
+        return self.rkey & ~0xFF | (self.rkey + 1) & 0xFF
+
+
 class AddressHandle(Closeable):
+    """The way to a datagram's receiver, from `create_ah` or `create_reply_ah`."""
+
     attr: AhAttr
 
 
 class CompletionQueue(Closeable):
+    """Where requests report their end. Several queue pairs may share one."""
+
     @abstractmethod
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
         """Take completions, waiting up to `timeout` for the first (None: no limit).
@@ -128,6 +153,14 @@ class CompletionQueue(Closeable):
         That is at once if completions are already there. It may also turn readable for nothing.
         """
 
+    def arm_solicited(self) -> None:
+        """Like `arm`, but wait for a failure or for the receive of a `SolicitedRequest`.
+
+        Completions that are already there need not count, so poll once after arming. Raises
+        `Unsupported` without the capability `solicited_events`.
+        """
+        raise Unsupported("this device lacks the capability 'solicited_events'")
+
 
 class ReceiveQueue(Closeable):
     @abstractmethod
@@ -143,6 +176,14 @@ class ReceiveQueue(Closeable):
 
 class SharedReceiveQueue(ReceiveQueue):
     """Receives that any of several queue pairs may consume."""
+
+    def arm_limit(self, limit: int) -> None:
+        """Ask for one SRQ_LIMIT_REACHED event when a message leaves fewer than `limit` receives.
+
+        A limit of 0 withdraws the request. Raises `InvalidArgument` for one above the queue's
+        size, and `Unsupported` without the capability `async_events`.
+        """
+        raise Unsupported("this device lacks the capability 'async_events'")
 
 
 class QueuePair(ReceiveQueue):
@@ -200,6 +241,53 @@ class QueuePair(ReceiveQueue):
             )
         )
 
+    def bind_window(
+        self,
+        window: MemoryWindow,
+        region: MemoryRegion,
+        access: Access,
+        part: slice = slice(None),
+        *,
+        wr_id: int = 0,
+        signaled: bool = True,
+    ) -> int:
+        """Post a request that opens `part` of `region` to this QP's peer, and return its new key.
+
+        The peer names the bytes by their addresses in the region. The key works for whatever is
+        posted after this call, so a SEND that carries it may follow at once. Binding a window whose
+        last key is still valid completes with MW_BIND_ERR.
+
+        Raises `InvalidArgument` unless `access` holds only remote rights and the region has
+        `Access.MW_BIND`, with `LOCAL_WRITE` if the peer may write. Otherwise it raises as
+        `post_send` does.
+        """
+        self.pd.device.capabilities.require("memory_windows", self.pd.device.name)
+        start, length = byte_range(part, region.length)
+        if window.pd is not self.pd:
+            raise InvalidArgument("the window is from another protection domain")
+        if int(access) & ~_REMOTE:
+            raise InvalidArgument(f"a window takes only remote access, not {access!r}")
+        needed = Access(_MW_BIND | bool(access & _WRITABLE))
+        if region.access & needed != needed:
+            raise InvalidArgument(f"this window needs a region registered with {needed.name}")
+        if not length:
+            raise InvalidArgument("a window needs at least one byte")
+        self._post_bind(window, region, region.address + start, length, access, wr_id, signaled)
+        return window.rkey
+
+    def _post_bind(
+        self,
+        window: MemoryWindow,
+        region: MemoryRegion,
+        address: int,
+        length: int,
+        access: Access,
+        wr_id: int,
+        signaled: bool,
+    ) -> None:
+        """The backend's half of `bind_window`, which also sets `window.rkey`."""
+        raise Unsupported("this queue pair cannot bind a window")
+
     def _cork(self, corked: bool) -> None:
         """A hint from a connection: what is posted while it is corked may wait and go together."""
 
@@ -218,7 +306,17 @@ class ProtectionDomain(Closeable):
     device: "Device"
 
     def register(self, buffer: BufferLike, access: Access = Access.LOCAL_WRITE) -> MemoryRegion:
-        """Register any contiguous buffer, even an empty one. Remote writing implies local."""
+        """Register any contiguous buffer, even an empty one. Remote writing implies local.
+
+        Raises `InvalidArgument` for bits that `Access` does not name, and for a read-only buffer
+        that `access` would let be written.
+        """
+        if int(access) & ~_ANY_ACCESS:
+            raise InvalidArgument(
+                f"access {int(access):#x} has bits that mean nothing; combine the members of Access"
+            )
+        if int(access) & _MW_BIND:
+            self.device.capabilities.require("memory_windows", self.device.name)
         writable = bool(int(access) & _WRITABLE)
         view = as_bytes(buffer, writable=writable)
         return self.register_view(view, Access(int(access) | writable))
@@ -226,6 +324,10 @@ class ProtectionDomain(Closeable):
     @abstractmethod
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
         """The backend's half of `register`: a flat view and flags that are already checked."""
+
+    def alloc_window(self) -> MemoryWindow:
+        """Return a window that is bound to nothing. It needs the capability `memory_windows`."""
+        raise Unsupported(f"device {self.device.name} lacks the capability 'memory_windows'")
 
     def create_qp(self, init: QpInit) -> QueuePair:
         """A QP in the RESET state that no id owns."""
@@ -253,6 +355,24 @@ class Device(ABC):
 
     @abstractmethod
     def create_cq(self, depth: int = 256) -> CompletionQueue: ...
+
+    def open_events(self) -> AsyncEventQueue:
+        """Return a new queue that gets each of the device's asynchronous events from now on.
+
+        Raises `Unsupported` without the capability `async_events`.
+        """
+        self.capabilities.require("async_events", self.name)
+        queue = AsyncEventQueue()
+        # Made here, since a plugin's device calls no constructor of ours.
+        queues = vars(self).setdefault("_event_queues", set())
+        queues.add(weakref.ref(queue, queues.discard))
+        return queue
+
+    def report_event(self, event: AsyncEvent) -> None:
+        """Give an event to every open queue. Backends call it, from any thread."""
+        for reference in list(vars(self).get("_event_queues", ())):
+            if queue := reference():
+                queue._put(event)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

@@ -20,9 +20,13 @@ class Access(IntFlag):
     REMOTE_WRITE = 2
     REMOTE_READ = 4
     REMOTE_ATOMIC = 8
+    MW_BIND = 16
+    """Memory windows may be bound to it."""
 
 
 class Opcode(IntEnum):
+    """What a `SendRequest` does. All but SEND need a capability of the device."""
+
     WRITE = 0
     WRITE_WITH_IMM = 1
     SEND = 2
@@ -30,19 +34,29 @@ class Opcode(IntEnum):
     READ = 4
     COMPARE_AND_SWAP = 5
     FETCH_AND_ADD = 6
+    LOCAL_INV = 7
+    """Invalidate `rkey`, the key of one of our own memory windows. Nothing is sent."""
+    SEND_WITH_INV = 9
+    """A SEND that invalidates the peer's `rkey` before its receive completes."""
 
 
 class WcOpcode(IntEnum):
+    """The kind of request that a `Completion` ends."""
+
     SEND = 0
     WRITE = 1
     READ = 2
     COMPARE_AND_SWAP = 3
     FETCH_AND_ADD = 4
+    BIND_MW = 5
+    LOCAL_INV = 6
     RECV = 128
     RECV_WRITE_WITH_IMM = 129
 
 
 class WcStatus(IntEnum):
+    """How a request ended, as `ibv_wc_status`."""
+
     SUCCESS = 0
     LOC_LEN_ERR = 1
     LOC_QP_OP_ERR = 2
@@ -68,6 +82,8 @@ class WcStatus(IntEnum):
 
 
 class QpType(IntEnum):
+    """A queue pair's service: reliable or unreliable, connected or datagram."""
+
     RC = 2
     UC = 3
     UD = 4
@@ -76,6 +92,8 @@ class QpType(IntEnum):
 
 
 class QpState(IntEnum):
+    """A queue pair's state. It receives from RTR on, and sends in RTS."""
+
     RESET = 0
     INIT = 1
     RTR = 2
@@ -86,6 +104,8 @@ class QpState(IntEnum):
 
 
 class QpAttrMask(IntFlag):
+    """The fields of a `QpAttr` that count, as `ibv_qp_attr_mask`."""
+
     STATE = 1 << 0
     ACCESS_FLAGS = 1 << 3
     PKEY_INDEX = 1 << 4
@@ -185,6 +205,8 @@ class Destination(NamedTuple):
 
 
 class SendRequest(NamedTuple):
+    """One request for `QueuePair.post_send`. Its completion carries `wr_id`."""
+
     opcode: Opcode
     sges: Sequence[Sge] = ()
     wr_id: int = 0
@@ -201,14 +223,34 @@ class SendRequest(NamedTuple):
     fence: bool = False
     """Start only when earlier READs and atomics have completed."""
 
+    @property
+    def solicited(self) -> bool:
+        """Whether this is a `SolicitedRequest`."""
+        return False
+
+
+class SolicitedRequest(SendRequest):
+    """A SEND, or a WRITE with immediate data, that wakes a peer who called `arm_solicited`.
+
+    It has the fields of `SendRequest`, and needs the capability `solicited_events`.
+    """
+
+    __slots__ = ()
+
+    @property
+    def solicited(self) -> bool:
+        return True
+
 
 class RecvRequest(NamedTuple):
+    """Room for one incoming message. Its completion carries `wr_id`."""
+
     sges: Sequence[Sge]
     wr_id: int = 0
 
 
 class Completion(NamedTuple):
-    """On failure only `wr_id`, `status` and `qp_num` mean anything."""
+    """The end of a request. On failure only `wr_id`, `status` and `qp_num` mean anything."""
 
     wr_id: int
     status: WcStatus
@@ -222,3 +264,23 @@ class Completion(NamedTuple):
     sl: int = 0
     pkey_index: int = 0
     has_grh: bool = False
+
+    @property
+    def invalidated_rkey(self) -> int | None:
+        """The key that a received SEND_WITH_INV has invalidated, or None."""
+        return None
+
+    def with_invalidated_rkey(self, rkey: int) -> "Completion":
+        """Return a copy whose `invalidated_rkey` is `rkey`. Backends call it."""
+        copy = _Invalidation(*self)
+        copy.rkey = rkey
+        return copy
+
+
+class _Invalidation(Completion):
+    # Programs unpack completions, so the key cannot be one more item of the tuple.
+    rkey: int | None = None
+
+    @property
+    def invalidated_rkey(self) -> int | None:
+        return self.rkey

@@ -22,6 +22,10 @@ static const struct soft_api table = {
     .tracing = trace_enabled,
     .trace = trace_write,
     .hand_back = engine_hand_back,
+    .resolve_remote = pd_resolve_remote,
+    .execute_local = pd_execute_local,
+    .invalidate = pd_invalidate_remote,
+    .async_event = events_raise_for_qp,
 };
 
 const void *soft_api_table(void)

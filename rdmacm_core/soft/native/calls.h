@@ -11,6 +11,8 @@ void soft_pd_close(void *pd);
 void soft_pd_put(void *pd);
 /* Returns the key, or a negative errno. A key holds the domain until it is revoked, once. */
 int64_t soft_pd_register(void *pd, uint64_t address, uint64_t length, uint32_t access);
+/* Likewise, for a window that is bound to nothing. */
+int64_t soft_pd_alloc_window(void *pd);
 int soft_pd_move(void *pd, uint32_t key, uint64_t memory, uint64_t length, int written_only);
 void soft_pd_revoke(void *pd, uint32_t key);
 void soft_prefault(uint64_t memory, uint64_t length);
@@ -26,11 +28,14 @@ void soft_cq_give_back(void *cq, void *batch);
 void soft_cq_wake(void *cq);
 int soft_cq_descriptor(void *cq);
 int soft_cq_arm(void *cq);
+int soft_cq_arm_solicited(void *cq);
 
 void *soft_srq_create(uint32_t capacity, uint32_t max_sge);
 void soft_srq_close(void *srq);
 void soft_srq_put(void *srq);
 int soft_srq_post(void *srq, const char *requests, uint32_t count);
+/* The event goes to the listener with this serial. */
+int soft_srq_arm_limit(void *srq, uint32_t limit, uint64_t serial);
 
 void *soft_qp_create(void *engine, void *pd, void *send_cq, void *recv_cq, void *srq,
                      const uint32_t *sizes, uint32_t qp_num, uint64_t serial);
@@ -49,7 +54,8 @@ int soft_qp_post_spans(void *qp, uint32_t opcode, uint64_t local, uint32_t lkey,
                        uint32_t rkey, const void *spans, uint32_t count, uint64_t wr_id);
 size_t soft_request_size(void);
 
-/* Engines' events ring this eventfd (-1: none). take fills in serial, code and detail. */
+/* Events ring this eventfd (-1: none). take fills in serial, code, detail, and whether the code
+ * is a soft_async_event and not the engine's own. */
 void soft_events_ring(int fd);
 int soft_events_take(uint64_t *event);
 

@@ -55,6 +55,10 @@ enum soft_fault pd_resolve(struct soft_pd *pd, uint32_t key, uint64_t address, u
                            enum soft_access access, void **memory);
 int pd_map(struct soft_pd *pd, const struct soft_wr *wr, uint32_t offset, uint32_t length,
            enum soft_access access, struct iovec *pieces);
+enum soft_fault pd_resolve_remote(struct soft_qp *qp, uint32_t key, uint64_t address,
+                                  uint64_t length, enum soft_access access, void **memory);
+enum soft_status pd_execute_local(struct soft_qp *qp, struct soft_wr *wr);
+enum soft_fault pd_invalidate_remote(struct soft_qp *qp, uint32_t key);
 
 /* cq.c */
 void cq_push(struct soft_cq *cq, const struct soft_wc *wc);
@@ -93,6 +97,8 @@ void progress_init(void);
 
 /* events.c, trace.c */
 void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail);
+void events_raise_async(uint64_t serial, enum soft_async_event event);
+void events_raise_for_qp(struct soft_qp *qp, enum soft_async_event event);
 void events_after_fork(void);
 bool trace_enabled(void);
 void trace_write(enum soft_link link, const struct iovec *pieces, int count);

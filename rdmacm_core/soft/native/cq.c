@@ -32,6 +32,7 @@ struct soft_cq {
     int engine_users, pollers, sleepers;
     int bell, descriptor; /* an eventfd, and an epoll set with it and the engine; -1 until needed */
     bool rung, nudged, overflowed;
+    bool awaits_solicited; /* until one comes, other completions leave the descriptor alone */
     atomic_bool woken, closed, shares_core;
     unsigned spins_to_skip, spin_backoff;
 };
@@ -58,7 +59,7 @@ static bool bell_wanted(const struct soft_cq *cq)
     if (cq->sleepers)
         return cq->count || cq->woken || cq->nudged || cq->closed;
     /* A caller inside poll is about to take what it produces, so spare the system call. */
-    return cq->count && cq->descriptor >= 0 && !cq->pollers;
+    return cq->count && cq->descriptor >= 0 && !cq->pollers && !cq->awaits_solicited;
 }
 
 static void unlock(struct soft_cq *cq)
@@ -108,6 +109,8 @@ static bool grow(struct soft_cq *cq)
 void cq_push(struct soft_cq *cq, const struct soft_wc *wc)
 {
     pthread_mutex_lock(&cq->lock);
+    if (wc->status || wc->flags & SOFT_WC_SOLICITED)
+        cq->awaits_solicited = false;
     if (cq->count == cq->capacity && !grow(cq)) {
         cq->overflowed = true;
         cq->nudged = true;
@@ -403,13 +406,14 @@ int soft_cq_descriptor(void *handle)
     return result;
 }
 
-int soft_cq_arm(void *handle)
+static int arm(void *handle, bool solicited_only)
 {
     struct soft_cq *cq = handle;
 
     if (!handle_usable(cq))
         return -EBADF;
     pthread_mutex_lock(&cq->lock);
+    cq->awaits_solicited = solicited_only;
     int error = make_descriptor(cq);
     struct soft_engine *engine = error ? NULL : borrow_engine(cq);
     unlock(cq);
@@ -417,13 +421,26 @@ int soft_cq_arm(void *handle)
         return error;
     engine_enter(engine);
     pthread_mutex_lock(&cq->lock);
-    bool watching = !cq->closed && cq->engine == engine && engine_add_watcher(engine, cq);
+    if (solicited_only)
+        engine_remove_watcher(engine, cq); /* its descriptor is ready for any message */
+    bool watching =
+        !solicited_only && !cq->closed && cq->engine == engine && engine_add_watcher(engine, cq);
     unlock(cq);
     if (!watching || engine->wants_write)
         engine_hand_back(engine);
     engine_leave(engine);
     engine_put(engine);
     return 0;
+}
+
+int soft_cq_arm(void *cq)
+{
+    return arm(cq, false);
+}
+
+int soft_cq_arm_solicited(void *cq)
+{
+    return arm(cq, true);
 }
 
 void soft_cq_close(void *handle)

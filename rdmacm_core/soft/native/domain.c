@@ -1,7 +1,11 @@
 /* Protection domains: the only place where a key and an address become a pointer.
  *
  * Engines hold the lock for reading while they touch a region, so once revoke or move has taken
- * it for writing, nothing touches the old memory again.
+ * it for writing, nothing touches the old memory again. The same holds for binding and
+ * invalidating a window.
+ *
+ * Regions and windows share one table. The upper 24 bits of a key find its entry, and all 32 must
+ * then match, so a window's old keys die as each bind changes the low 8.
  */
 #include "core.h"
 
@@ -12,12 +16,20 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#define MOST_KEYS (1 << 23) /* half of what there are, so that a free one is soon drawn */
+
 struct region {
     struct region *next;
     uint32_t key, access;
     uint64_t address, length;
     char *memory;
     _Atomic uint64_t written; /* no peer has written beyond this offset */
+    uint32_t windows;         /* how many are bound to it */
+
+    /* A window has no memory, but opens part of its parent to one QP. */
+    bool is_window;
+    struct region *parent; /* NULL while it is free */
+    uint64_t qp_serial;
 };
 
 struct soft_pd {
@@ -72,14 +84,21 @@ void soft_pd_put(void *handle)
     free(pd);
 }
 
-/* Keys are random, so their low bits serve as the hash. */
+/* Keys are random, so they serve as the hash. */
 static struct region **find(struct soft_pd *pd, uint32_t key)
 {
-    struct region **link = &pd->buckets[key & (pd->bucket_count - 1)];
+    struct region **link = &pd->buckets[key >> 8 & (pd->bucket_count - 1)];
 
-    while (*link && (*link)->key != key)
+    while (*link && (*link)->key >> 8 != key >> 8)
         link = &(*link)->next;
     return link;
+}
+
+static struct region *lookup(struct soft_pd *pd, uint32_t key)
+{
+    struct region *region = pd->closed ? NULL : *find(pd, key);
+
+    return region && region->key == key ? region : NULL;
 }
 
 static void grow(struct soft_pd *pd)
@@ -105,7 +124,9 @@ static int64_t unused_key(struct soft_pd *pd)
 {
     uint32_t key = 0;
 
-    while (!key || *find(pd, key)) {
+    if (pd->region_count >= MOST_KEYS)
+        return -ENOMEM;
+    while (!(key >> 8) || *find(pd, key)) {
         if (pd->random_left)
             key = pd->random[--pd->random_left];
         else if (getrandom(pd->random, sizeof pd->random, 0) == sizeof pd->random)
@@ -116,10 +137,8 @@ static int64_t unused_key(struct soft_pd *pd)
     return key;
 }
 
-int64_t soft_pd_register(void *handle, uint64_t address, uint64_t length, uint32_t access)
+static int64_t add_entry(struct soft_pd *pd, const struct region *model)
 {
-    struct soft_pd *pd = handle;
-
     if (!handle_usable(pd))
         return -EBADF;
     struct region *region = malloc(sizeof *region);
@@ -128,9 +147,8 @@ int64_t soft_pd_register(void *handle, uint64_t address, uint64_t length, uint32
     pthread_rwlock_wrlock(&pd->lock);
     int64_t key = pd->closed ? -EBADF : unused_key(pd);
     if (key > 0) {
-        char *memory = (char *)(uintptr_t)address;
-
-        *region = (struct region){NULL, key, access, address, length, memory, 0};
+        *region = *model;
+        region->key = key;
         *find(pd, key) = region;
         handle_get(pd);
         if (++pd->region_count > pd->bucket_count)
@@ -140,6 +158,19 @@ int64_t soft_pd_register(void *handle, uint64_t address, uint64_t length, uint32
     }
     pthread_rwlock_unlock(&pd->lock);
     return key;
+}
+
+int64_t soft_pd_register(void *pd, uint64_t address, uint64_t length, uint32_t access)
+{
+    return add_entry(pd, &(struct region){.access = access,
+                                          .address = address,
+                                          .length = length,
+                                          .memory = (char *)(uintptr_t)address});
+}
+
+int64_t soft_pd_alloc_window(void *pd)
+{
+    return add_entry(pd, &(struct region){.is_window = true});
 }
 
 int soft_pd_move(void *handle, uint32_t key, uint64_t memory, uint64_t length, int written_only)
@@ -172,6 +203,21 @@ void soft_prefault(uint64_t memory, uint64_t length)
         madvise((void *)start, memory + length - start, POPULATE_WRITE);
 }
 
+static void unbind(struct region *window)
+{
+    if (window->parent)
+        window->parent->windows--;
+    window->parent = NULL;
+}
+
+static void unbind_all_from(struct soft_pd *pd, struct region *region)
+{
+    for (uint32_t i = 0; region->windows && i < pd->bucket_count; i++)
+        for (struct region *entry = pd->buckets[i]; entry; entry = entry->next)
+            if (entry->parent == region)
+                unbind(entry);
+}
+
 void soft_pd_revoke(void *handle, uint32_t key)
 {
     struct soft_pd *pd = handle;
@@ -181,6 +227,8 @@ void soft_pd_revoke(void *handle, uint32_t key)
     pthread_rwlock_wrlock(&pd->lock);
     struct region **link = find(pd, key), *region = *link;
     if (region) {
+        unbind(region);
+        unbind_all_from(pd, region);
         *link = region->next;
         pd->region_count--;
     }
@@ -208,8 +256,17 @@ static void note_written(struct region *region, uint64_t end)
         ;
 }
 
-enum soft_fault pd_resolve(struct soft_pd *pd, uint32_t key, uint64_t address, uint64_t length,
-                           enum soft_access access, void **memory)
+/* Only subtractions of checked values, so that nothing can wrap. */
+static bool covers(const struct region *region, uint64_t address, uint64_t length)
+{
+    return address >= region->address && length <= region->length &&
+           address - region->address <= region->length - length;
+}
+
+/* qp is the one whose peer sent the key, or NULL where a window's key will not do. */
+static enum soft_fault resolve(struct soft_pd *pd, const struct soft_qp *qp, uint32_t key,
+                               uint64_t address, uint64_t length, enum soft_access access,
+                               void **memory)
 {
     static char nothing;
 
@@ -217,20 +274,33 @@ enum soft_fault pd_resolve(struct soft_pd *pd, uint32_t key, uint64_t address, u
         *memory = &nothing;
     if (!length)
         return SOFT_FAULT_NONE;
-    struct region *region = pd->closed ? NULL : *find(pd, key);
+    struct region *entry = lookup(pd, key), *region = entry;
+    if (entry && entry->is_window)
+        region = qp && qp->serial == entry->qp_serial ? entry->parent : NULL;
     if (!region)
         return SOFT_FAULT_KEY;
-    if ((region->access & access) != access)
+    if ((entry->access & access) != access)
         return SOFT_FAULT_ACCESS;
-    /* Only subtractions of checked values, so that nothing can wrap. */
-    if (address < region->address || length > region->length ||
-        address - region->address > region->length - length)
+    /* A move may have cut the region short under its window. */
+    if (!covers(entry, address, length) || !covers(region, address, length))
         return SOFT_FAULT_BOUNDS;
     if (memory)
         *memory = region->memory + (address - region->address);
     if (memory && access & SOFT_REMOTE_WRITE)
         note_written(region, address - region->address + length);
     return SOFT_FAULT_NONE;
+}
+
+enum soft_fault pd_resolve(struct soft_pd *pd, uint32_t key, uint64_t address, uint64_t length,
+                           enum soft_access access, void **memory)
+{
+    return resolve(pd, NULL, key, address, length, access, memory);
+}
+
+enum soft_fault pd_resolve_remote(struct soft_qp *qp, uint32_t key, uint64_t address,
+                                  uint64_t length, enum soft_access access, void **memory)
+{
+    return resolve(qp->pd, qp, key, address, length, access, memory);
 }
 
 int pd_map(struct soft_pd *pd, const struct soft_wr *wr, uint32_t offset, uint32_t length,
@@ -259,4 +329,59 @@ int pd_map(struct soft_pd *pd, const struct soft_wr *wr, uint32_t offset, uint32
         offset = 0;
     }
     return length ? -1 : count;
+}
+
+/* bind_window has checked the rights, which it packs with the rest into an atomic's fields. */
+static bool bind_window(struct soft_qp *qp, const struct soft_wr *wr)
+{
+    uint64_t address = wr->remote_address, length = wr->compare_add;
+    struct region *window = *find(qp->pd, wr->rkey), *region = lookup(qp->pd, wr->imm_data);
+
+    if (!window || !window->is_window || window->parent || !region ||
+        !(region->access & SOFT_MW_BIND) || !covers(region, address, length))
+        return false;
+    window->key = wr->rkey;
+    window->access = wr->swap;
+    window->address = address;
+    window->length = length;
+    window->qp_serial = qp->serial;
+    window->parent = region;
+    region->windows++;
+    return true;
+}
+
+/* As on an adapter, a region's key cannot be invalidated. */
+static enum soft_fault invalidate(struct soft_qp *qp, uint32_t key, bool for_peer)
+{
+    struct region *entry = lookup(qp->pd, key);
+
+    if (!entry)
+        return SOFT_FAULT_KEY;
+    if (!entry->is_window || (for_peer && entry->qp_serial != qp->serial))
+        return SOFT_FAULT_ACCESS;
+    unbind(entry);
+    return SOFT_FAULT_NONE;
+}
+
+enum soft_status pd_execute_local(struct soft_qp *qp, struct soft_wr *wr)
+{
+    enum { EXECUTED = 1 << 30 }; /* an engine that sends again passes over the request again */
+
+    if (wr->flags & EXECUTED)
+        return SOFT_SUCCESS;
+    pthread_rwlock_wrlock(&qp->pd->lock);
+    bool done = wr->opcode == SOFT_BIND_MW ? bind_window(qp, wr) : !invalidate(qp, wr->rkey, false);
+    pthread_rwlock_unlock(&qp->pd->lock);
+    if (!done)
+        return wr->opcode == SOFT_BIND_MW ? SOFT_MW_BIND_ERR : SOFT_LOC_QP_OP_ERR;
+    wr->flags |= EXECUTED;
+    return SOFT_SUCCESS;
+}
+
+enum soft_fault pd_invalidate_remote(struct soft_qp *qp, uint32_t key)
+{
+    pthread_rwlock_wrlock(&qp->pd->lock);
+    enum soft_fault fault = invalidate(qp, key, true);
+    pthread_rwlock_unlock(&qp->pd->lock);
+    return fault;
 }

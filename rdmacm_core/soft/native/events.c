@@ -8,13 +8,14 @@ struct event {
     struct event *next;
     uint64_t serial;
     uint32_t code, detail;
+    bool async;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct event *first, **last = &first;
 static int bell = -1;
 
-void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail)
+static void enqueue(struct event raised)
 {
     struct event *event = NULL;
 
@@ -22,11 +23,26 @@ void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail)
     if (bell >= 0 && (event = malloc(sizeof *event))) {
         if (!first)
             eventfd_write(bell, 1);
-        *event = (struct event){NULL, qp->serial, code, detail};
+        *event = raised;
         *last = event;
         last = &event->next;
     }
     pthread_mutex_unlock(&lock);
+}
+
+void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail)
+{
+    enqueue((struct event){.serial = qp->serial, .code = code, .detail = detail});
+}
+
+void events_raise_async(uint64_t serial, enum soft_async_event event)
+{
+    enqueue((struct event){.serial = serial, .code = event, .async = true});
+}
+
+void events_raise_for_qp(struct soft_qp *qp, enum soft_async_event event)
+{
+    events_raise_async(qp->serial, event);
 }
 
 int soft_events_take(uint64_t *out)
@@ -39,6 +55,7 @@ int soft_events_take(uint64_t *out)
         out[0] = event->serial;
         out[1] = event->code;
         out[2] = event->detail;
+        out[3] = event->async;
         if (!(first = event->next)) {
             last = &first;
             eventfd_read(bell, &rings);

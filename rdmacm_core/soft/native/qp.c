@@ -9,6 +9,8 @@ struct soft_srq {
     struct handle handle;
     pthread_mutex_t lock;
     struct soft_queue queue;
+    uint32_t limit; /* 0 unless armed */
+    uint64_t serial;
     bool closed;
 };
 
@@ -122,10 +124,36 @@ int soft_srq_post(void *handle, const char *requests, uint32_t count)
     return error;
 }
 
+int soft_srq_arm_limit(void *handle, uint32_t limit, uint64_t serial)
+{
+    struct soft_srq *srq = handle;
+
+    if (!handle_usable(srq))
+        return -EBADF;
+    pthread_mutex_lock(&srq->lock);
+    srq->limit = limit;
+    srq->serial = serial;
+    int error = srq->closed ? -EBADF : 0;
+    pthread_mutex_unlock(&srq->lock);
+    return error;
+}
+
+static struct soft_wr *take_shared(struct soft_srq *srq, struct soft_wr *copy)
+{
+    struct soft_queue *queue = &srq->queue;
+
+    memcpy(copy, soft_queue_at(queue, queue->head++), queue->stride);
+    if (queue->tail - queue->head < srq->limit) {
+        srq->limit = 0;
+        events_raise_async(srq->serial, SOFT_SRQ_LIMIT_REACHED);
+    }
+    return copy;
+}
+
 void qp_complete_send(struct soft_qp *qp, enum soft_status status)
 {
     /* ibv_wc_opcode by soft_opcode */
-    static const uint8_t opcodes[] = {1, 1, 0, 0, 2, 3, 4};
+    static const uint8_t opcodes[] = {1, 1, 0, 0, 2, 3, 4, 6, 5, 0};
     struct soft_wr *wr = soft_queue_at(&qp->sq, qp->sq.head++);
 
     if ((status || wr->flags & SOFT_SIGNALED) && !qp->closed)
@@ -148,7 +176,7 @@ struct soft_wr *qp_claim_recv(struct soft_qp *qp)
         return qp->claimed = queue->head < queue->tail ? soft_queue_at(queue, queue->head) : NULL;
     pthread_mutex_lock(&qp->srq->lock);
     if (queue->head < queue->tail && qp->state != SOFT_ERR)
-        qp->claimed = memcpy(qp->srq_copy, soft_queue_at(queue, queue->head++), queue->stride);
+        qp->claimed = take_shared(qp->srq, qp->srq_copy);
     pthread_mutex_unlock(&qp->srq->lock);
     return qp->claimed;
 }
@@ -165,12 +193,16 @@ void qp_complete_recv(struct soft_qp *qp, struct soft_wc *wc)
 
 void qp_fail(struct soft_qp *qp)
 {
+    bool leaves_srq = qp->srq && qp->state != SOFT_ERR && !qp->closed;
+
     qp->state = SOFT_ERR;
     while (qp->sq.head < qp->sq.tail)
         qp_complete_send(qp, SOFT_WR_FLUSH_ERR);
     while (qp_claim_recv(qp))
         qp_complete_recv(qp,
                          &(struct soft_wc){.status = SOFT_WR_FLUSH_ERR, .opcode = SOFT_WC_RECV});
+    if (leaves_srq)
+        events_raise_for_qp(qp, SOFT_QP_LAST_WQE_REACHED);
 }
 
 static void free_queues(struct qp_handle *handle)

@@ -6,6 +6,10 @@
  * Nothing here blocks or calls Python.
  *
  * Lock order: engine, then domain, then completion or shared receive queue.
+ *
+ * Within one ABI version no field moves, and the table grows only at its end. An engine meets the
+ * later opcodes, flags and entries only if its device declares the capability named beside them,
+ * which a core that lacks them refuses to do.
  */
 #ifndef RDMACM_SOFT_H
 #define RDMACM_SOFT_H
@@ -20,13 +24,14 @@
 #define SOFT_ABI_VERSION 1
 #define SOFT_MAX_SGE 16
 
-/* These five enums have the values of libibverbs. */
+/* These enums have the values of libibverbs. */
 enum soft_access {
     SOFT_LOCAL_READ = 0,
     SOFT_LOCAL_WRITE = 1,
     SOFT_REMOTE_WRITE = 2,
     SOFT_REMOTE_READ = 4,
     SOFT_REMOTE_ATOMIC = 8,
+    SOFT_MW_BIND = 16,
 };
 
 enum soft_opcode {
@@ -37,6 +42,9 @@ enum soft_opcode {
     SOFT_READ,
     SOFT_COMPARE_AND_SWAP,
     SOFT_FETCH_AND_ADD,
+    SOFT_LOCAL_INV,     /* memory_windows: see execute_local */
+    SOFT_BIND_MW,       /* likewise */
+    SOFT_SEND_WITH_INV, /* send_with_invalidate: the peer's key is in rkey */
 };
 
 enum soft_wc_opcode { SOFT_WC_RECV = 128, SOFT_WC_RECV_WRITE_WITH_IMM = 129 };
@@ -47,6 +55,7 @@ enum soft_status {
     SOFT_LOC_QP_OP_ERR = 2,
     SOFT_LOC_PROT_ERR = 4,
     SOFT_WR_FLUSH_ERR = 5,
+    SOFT_MW_BIND_ERR = 6,
     SOFT_BAD_RESP_ERR = 7,
     SOFT_REM_INV_REQ_ERR = 9,
     SOFT_REM_ACCESS_ERR = 10,
@@ -58,8 +67,24 @@ enum soft_status {
 
 enum soft_qp_state { SOFT_RESET, SOFT_INIT, SOFT_RTR, SOFT_RTS, SOFT_ERR = 6 };
 
-enum soft_wr_flags { SOFT_FENCE = 1, SOFT_SIGNALED = 2 };
-enum soft_wc_flags { SOFT_WC_GRH = 1, SOFT_WC_WITH_IMM = 2 };
+enum soft_async_event {
+    SOFT_QP_FATAL = 1,
+    SOFT_QP_REQ_ERR = 2,
+    SOFT_QP_ACCESS_ERR = 3,
+    SOFT_COMM_EST = 4,
+    SOFT_PATH_MIG = 6,
+    SOFT_SRQ_LIMIT_REACHED = 15,   /* raised by the core */
+    SOFT_QP_LAST_WQE_REACHED = 16, /* likewise */
+};
+
+/* The rest are our own. */
+enum soft_wr_flags { SOFT_FENCE = 1, SOFT_SIGNALED = 2, SOFT_SOLICITED = 4 /* solicited_events */ };
+enum soft_wc_flags {
+    SOFT_WC_GRH = 1,
+    SOFT_WC_WITH_IMM = 2,
+    SOFT_WC_WITH_INV = 8,        /* imm_data holds the key that was invalidated */
+    SOFT_WC_SOLICITED = 1 << 16, /* the message asked for an event */
+};
 enum soft_fault { SOFT_FAULT_NONE, SOFT_FAULT_KEY, SOFT_FAULT_BOUNDS, SOFT_FAULT_ACCESS };
 enum soft_link { SOFT_LINK_IP, SOFT_LINK_INFINIBAND };
 
@@ -78,6 +103,12 @@ struct soft_wr {
     void *inline_data;
     struct soft_sge sge[];
 };
+
+/* Whether a request sends nothing, and is for execute_local. */
+static inline bool soft_is_local(const struct soft_wr *wr)
+{
+    return wr->opcode == SOFT_LOCAL_INV || wr->opcode == SOFT_BIND_MW;
+}
 
 struct soft_wc {
     uint64_t wr_id;
@@ -199,6 +230,20 @@ struct soft_api {
     /* With the lock: a caller that drove the engine has gone, so the progress thread must take
      * over now, and not in a few milliseconds. */
     void (*hand_back)(struct soft_engine *engine);
+
+    /* memory_windows. As resolve, for a key that the QP's peer sent: it knows windows too. */
+    enum soft_fault (*resolve_remote)(struct soft_qp *qp, uint32_t key, uint64_t address,
+                                      uint64_t length, enum soft_access access, void **memory);
+    /* Carry out a local request when its turn to be sent comes, outside pd_hold. Retire it in
+     * order, with the status returned. Once it has succeeded, a second call does nothing. */
+    enum soft_status (*execute_local)(struct soft_qp *qp, struct soft_wr *wr);
+    /* Invalidate a key for the peer, outside pd_hold, after placing its SEND and before completing
+     * it. FAULT_KEY: it is no key. FAULT_ACCESS: it is a region's, or another QP's window's. */
+    enum soft_fault (*invalidate)(struct soft_qp *qp, uint32_t key);
+
+    /* async_events. Report what no completion does, such as the peer's request that broke the QP.
+     * The limit on qp_event holds here too. */
+    void (*async_event)(struct soft_qp *qp, enum soft_async_event event);
 };
 
 #endif
