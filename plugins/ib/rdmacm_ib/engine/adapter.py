@@ -156,6 +156,7 @@ class Adapter(SoftDevice):
 
     @property
     def is_open(self) -> bool:
+        """Once this is false, the link has given up its addresses."""
         return self._opened is not None
 
     @property
@@ -276,8 +277,10 @@ class Adapter(SoftDevice):
         if (left := self._idle_since + _LINGER - time.monotonic()) > 0:
             self._linger = service.call_later(left, self._close_if_idle)
             return
-        opened, self._opened = self._opened, None
-        opened.close()
+        try:
+            self._opened.close()
+        finally:
+            self._opened = None  # Last, because `is_open` is read without the lock.
 
     def _poll(self, about_to_sleep: bool) -> None:
         if lib.ib_mad_poll(self.native, about_to_sleep):
