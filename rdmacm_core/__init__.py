@@ -21,10 +21,10 @@ from rdmacm_core.errors import (
 )
 
 if TYPE_CHECKING:
-    from rdmacm_core.cm.address import Address
+    from rdmacm_core.address import Address
     from rdmacm_core.cm.addrinfo import AddrInfo, create_ep, getaddrinfo
-    from rdmacm_core.cm.channel import EventChannel
-    from rdmacm_core.cm.events import ConnParam, Event, EventType, Notification, Option, PortSpace
+    from rdmacm_core.cm.channel import DirectChannel, EventChannel
+    from rdmacm_core.cm.events import Event
     from rdmacm_core.cm.id import CmId
     from rdmacm_core.cm.resources import Resource, resources
     from rdmacm_core.cm.states import State
@@ -32,13 +32,14 @@ if TYPE_CHECKING:
     from rdmacm_core.endpoint.blocking import Connection, Listener, Request, connect, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
     from rdmacm_core.endpoint.stats import Stats
+    from rdmacm_core.events import ConnParam, EventType, Notification, Option, PortSpace
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
-    "cm.address": ("Address",),
+    "address": ("Address",),
     "cm.addrinfo": ("AddrInfo", "create_ep", "getaddrinfo"),
-    "cm.channel": ("EventChannel",),
-    "cm.events": ("ConnParam", "Event", "EventType", "Notification", "Option", "PortSpace"),
+    "cm.channel": ("DirectChannel", "EventChannel"),
+    "cm.events": ("Event",),
     "cm.id": ("CmId",),
     "cm.resources": ("Resource", "resources"),
     "cm.states": ("State",),
@@ -46,6 +47,7 @@ _HOMES = {
     "endpoint.blocking": ("Connection", "Listener", "Request", "connect", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
     "endpoint.stats": ("Stats",),
+    "events": ("ConnParam", "EventType", "Notification", "Option", "PortSpace"),
 }
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "Connection",
     "ConnectionClosed",
     "DeviceRemoved",
+    "DirectChannel",
     "Domain",
     "EndpointConfig",
     "Event",

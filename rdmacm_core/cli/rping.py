@@ -24,7 +24,6 @@ from rdmacm_core import (
     Timeout,
 )
 from rdmacm_core.cli.options import id_for, only_address
-from rdmacm_core.cm.outcomes import error_for
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.verbs import Access, MemoryRegion, Opcode, RecvRequest, SendRequest, WcStatus
 
@@ -104,7 +103,7 @@ class Link:
         except Timeout:
             raise Timeout(f"{step}: no answer within {timeout:g} s") from None
         if event.type is not wanted:
-            raise error_for(event, step)
+            raise event.to_error(step)
         self._connected = wanted is EventType.ESTABLISHED
 
     def _next_event(self, timeout: float) -> Event:

@@ -5,10 +5,10 @@ import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rdmacm_core.cm.address import Address, is_name, look_up
-from rdmacm_core.cm.events import PortSpace
-from rdmacm_core.cm.id import NAME_TIMEOUT, CmId
+from rdmacm_core.address import NAME_TIMEOUT, Address, is_name, look_up
+from rdmacm_core.cm.id import CmId
 from rdmacm_core.errors import InvalidArgument, Unreachable
+from rdmacm_core.events import PortSpace
 from rdmacm_core.runtime.waiting import run_interruptibly
 from rdmacm_core.verbs import ProtectionDomain
 

@@ -162,6 +162,34 @@ class PrivateChannel(EventChannel):
         return super()._remove(cm_id)
 
 
+class DirectChannel(Sink):
+    """A channel with no queue: it hands each event to `callback` the moment that it happens.
+
+    This is for frameworks that cannot afford a hand-over between threads. The callback runs on
+    whichever thread has the news, inside the transport's own call and with `service.lock` held.
+    It may read an id's attributes, but must not block, raise or call an id's methods: leave those
+    to `service.call_soon`. Unlike other channels, it also hears when a request that is not yet
+    accepted lapses. `backlog` limits nothing here, because no request is ever queued.
+    """
+
+    hears_lapsed_requests = True
+
+    def __init__(self, callback: Callable[[Event], object]) -> None:
+        super().__init__()
+        self.callback = callback
+
+    def close(self) -> None:
+        """Close every id that is on the channel now."""
+        with service.lock:
+            for cm_id in list(self._ids):
+                cm_id.close()
+
+    def _put(self, event: Event) -> None:
+        if event.listen_id is not None:
+            event.listen_id._children.delivered(event.id)
+        self.callback(event)
+
+
 _handler_thread = Pool("rdmacm-handler", 1)
 _handled: set["HandlerSink"] = set()
 

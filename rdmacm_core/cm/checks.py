@@ -3,10 +3,10 @@
 import errno
 from typing import Any
 
-from rdmacm_core.cm.events import Option
 from rdmacm_core.cm.states import State
 from rdmacm_core.errors import InvalidArgument, InvalidState, Unsupported
-from rdmacm_core.verbs import BufferLike, Capabilities, QpType, as_bytes
+from rdmacm_core.events import Option
+from rdmacm_core.verbs import Capabilities, QpType
 
 _NUMERIC_OPTIONS = {Option.TOS: 255, Option.ACK_TIMEOUT: 31}
 
@@ -18,16 +18,6 @@ def private_data_limit(capabilities: Capabilities, qp_type: QpType, call: str) -
         return capabilities.max_datagram_reply_data
     limit: int = getattr(capabilities, f"max_{call}_data")
     return limit
-
-
-def checked_private_data(data: BufferLike, limit: int, call: str, fabric: object) -> bytes:
-    checked = data if type(data) is bytes else bytes(as_bytes(data))
-    if len(checked) > limit:
-        raise InvalidArgument(
-            f"{len(checked)} bytes of private data are too many: {call} on {fabric} carries "
-            f"at most {limit}"
-        )
-    return checked
 
 
 def checked_depth(name: str, depth: int | None, default: int, limit: int) -> int:

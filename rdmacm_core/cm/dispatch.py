@@ -2,18 +2,17 @@
 
 import errno
 import functools
-import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rdmacm_core.cm.address import Address, AddressLike
-from rdmacm_core.cm.events import ConnParam, EventType, Option, PortSpace
+from rdmacm_core.address import Address, AddressLike
 from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.events import ConnParam, EventType, Option, PortSpace
 from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
-from rdmacm_core.transport.registry import Fabric, registry
+from rdmacm_core.transport.registry import Fabric, note_fallback, registry
 from rdmacm_core.transport.settings import BadSettings, TransportSettings
-from rdmacm_core.verbs import QpType
+from rdmacm_core.verbs import Capabilities, Device, QpType
 
 if TYPE_CHECKING:
     from rdmacm_core.cm.id import CmId
@@ -76,6 +75,20 @@ class Choice:
                 raise NotMine(f"it has no device {self.device_name!r}{others}")
 
 
+class Attachment(NamedTuple):
+    """A fabric that an id is bound on. `str()` gives its name, such as "soft iwarp"."""
+
+    transport: str
+    backend: str
+    device: Device | None
+    """None where the fabric has bound the wildcard itself."""
+    capabilities: Capabilities
+    """The device's, or with no device the most that the backend can do."""
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.transport}"
+
+
 class Binding:
     """One transport's half of an id, and the `IdOwner` that it reports to.
 
@@ -94,6 +107,12 @@ class Binding:
         self.options: Mapping[Option, Any] = cm_id._options
         self._cm_id: Callable[[], CmId | None] = weakref.ref(cm_id)
         self._held: list[tuple[Any, ...]] | None = []
+
+    @property
+    def attachment(self) -> Attachment:
+        fabric, device = self.fabric, self.transport_id.device
+        capabilities = (device or fabric.transport).capabilities
+        return Attachment(fabric.plugin.name, fabric.spec.name, device, capabilities)
 
     def report(
         self,
@@ -173,17 +192,6 @@ def unclaimed(address: Address, refusals: Sequence[tuple[Fabric, OSError]]) -> N
     # The last is the most general backend, and knows best whether the address is even local.
     code = refusals[-1][1].errno if refusals else None
     return NotMine(f"no fabric serves {address.on(None)} ({reasons})", code)
-
-
-_fallbacks_logged: set[Fabric] = set()
-
-
-def note_fallback(chosen: Fabric, refusals: Sequence[tuple[object, OSError]]) -> None:
-    """Say once that a soft backend stands in for a device, and why."""
-    if refusals and chosen.spec.name == "soft" and chosen not in _fallbacks_logged:
-        _fallbacks_logged.add(chosen)
-        reasons = "; ".join(f"{fabric}: {refusal}" for fabric, refusal in refusals)
-        logging.getLogger("rdmacm.cm").info("falling back to %s (%s)", chosen, reasons)
 
 
 def _nobody() -> None:

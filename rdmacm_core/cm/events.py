@@ -1,76 +1,23 @@
-"""The values that pass between a CmId, its user and its transport. Numbers are librdmacm's."""
+"""An event as its user gets it, and the words and the exception for one that is a failure."""
 
-from enum import Enum, IntEnum
+import errno
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.verbs.values import AhAttr
+from rdmacm_core.address import Address
+from rdmacm_core.errors import (
+    ConnectionClosed,
+    DeviceRemoved,
+    RdmaOSError,
+    Refused,
+    Rejected,
+    Timeout,
+    Unreachable,
+)
+from rdmacm_core.events import ConnParam, EventType, PortSpace
 
 if TYPE_CHECKING:
     from rdmacm_core.cm.id import CmId
-
-
-class EventType(IntEnum):
-    ADDR_RESOLVED = 0
-    ADDR_ERROR = 1
-    ROUTE_RESOLVED = 2
-    ROUTE_ERROR = 3
-    CONNECT_REQUEST = 4
-    CONNECT_RESPONSE = 5
-    CONNECT_ERROR = 6
-    UNREACHABLE = 7
-    REJECTED = 8
-    ESTABLISHED = 9
-    DISCONNECTED = 10
-    DEVICE_REMOVAL = 11
-    MULTICAST_JOIN = 12
-    MULTICAST_ERROR = 13
-    ADDR_CHANGE = 14
-    TIMEWAIT_EXIT = 15
-
-
-class PortSpace(IntEnum):
-    IPOIB = 0x0002
-    TCP = 0x0106
-    UDP = 0x0111
-    IB = 0x013F
-
-
-class Option(Enum):
-    """What `CmId.set_option` sets."""
-
-    TOS = "tos"
-    """Type of service, 0 to 255."""
-    REUSEADDR = "reuseaddr"
-    AFONLY = "afonly"
-    """An IPv6 wildcard listener takes no IPv4 peers."""
-    ACK_TIMEOUT = "ack_timeout"
-    """The QP waits 4.096 us x 2**n for an ACK, n from 0 to 31."""
-    IB_PATH = "ib_path"
-    """A path record of the IB plugin, in place of `resolve_route`."""
-
-
-class Notification(IntEnum):
-    """The QP events that `CmId.notify` passes on."""
-
-    COMM_EST = 4
-    PATH_MIG = 6
-
-
-class ConnParam(NamedTuple):
-    """What one side says in a handshake. In an event, depths are from the receiver's viewpoint."""
-
-    private_data: bytes = b""
-    responder_resources: int = 0
-    initiator_depth: int = 0
-    retry_count: int = 0
-    rnr_retry_count: int = 0
-    flow_control: bool = False
-    srq: bool = False
-    qp_num: int = 0
-    qkey: int = 0
-    """Datagram events only, like `ah_attr`."""
-    ah_attr: AhAttr | None = None
 
 
 class Event(NamedTuple):
@@ -93,3 +40,37 @@ class Event(NamedTuple):
     @property
     def private_data(self) -> bytes:
         return self.param.private_data
+
+    @property
+    def cause(self) -> str:
+        """Why the attempt or the connection ended, in words, also where `detail` is empty."""
+        if self.detail:
+            return self.detail
+        if self.type is EventType.DEVICE_REMOVAL:
+            return "the device was removed"
+        if self.refused:
+            return "nobody listens there"
+        if self.type is EventType.REJECTED:
+            return "the peer rejected the request"
+        if self.status < 0:
+            return os.strerror(-self.status)
+        if self.type is EventType.DISCONNECTED:
+            return "the peer disconnected"
+        return f"{self.type.name} with status {self.status}"
+
+    def to_error(self, step: str) -> RdmaOSError:
+        """The exception for a failure. Its message is `step`, a colon and the cause."""
+        message = f"{step}: {self.cause}"
+        code = -self.status if self.status < 0 else None
+        datagram = self.id.port_space in (PortSpace.UDP, PortSpace.IPOIB)
+        if self.refused:
+            return Refused(message, status=self.status)
+        if self.type is EventType.REJECTED or (datagram and self.status > 0):
+            return Rejected(message, status=self.status, private_data=self.private_data)
+        if self.type is EventType.DEVICE_REMOVAL:
+            return DeviceRemoved(message)
+        if self.type is EventType.DISCONNECTED:
+            return ConnectionClosed(message)
+        if code == errno.ETIMEDOUT:
+            return Timeout(message)
+        return Unreachable(message, code)

@@ -1,29 +1,55 @@
-"""CmId: librdmacm's calls, checked here and dispatched to whichever transport has the address."""
+"""CmId: librdmacm's calls, checked here and dispatched to whichever transport has the address.
+
+Invariants:
+- `service.lock` guards every field. No call waits while it holds the lock.
+- `_state` changes only as the tables in `states.py` allow. A call enters its next state before it
+  asks the transport, which may report the outcome at once, and goes back if the transport raises.
+- An id has one `_binding`, or a `_fanout` if it is bound to a wildcard, or neither; never both.
+- A transport holds an id weakly and a channel holds it strongly. So the collector closes a dropped
+  id that waits in its own calls, and any other lives as long as its channel.
+"""
 
 import dataclasses
 import errno
+import itertools
+import logging
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+from rdmacm_core.address import NAME_TIMEOUT, Address, AddressLike, is_name, look_up
 from rdmacm_core.cm import checks
-from rdmacm_core.cm.address import Address, AddressLike, is_name, look_up
-from rdmacm_core.cm.base import IdBase
-from rdmacm_core.cm.channel import BaseChannel, HandlerSink, PrivateChannel, Sink
-from rdmacm_core.cm.children import Children
-from rdmacm_core.cm.dispatch import Choice, SettingsByName, claim
-from rdmacm_core.cm.events import ConnParam, Event, EventType, Notification, Option, PortSpace
-from rdmacm_core.cm.fanout import FanOut
-from rdmacm_core.cm.states import State
-from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaError, RdmaOSError, Timeout
+from rdmacm_core.cm.channel import BaseChannel, DirectChannel, HandlerSink, PrivateChannel, Sink
+from rdmacm_core.cm.dispatch import Attachment, Binding, Choice, SettingsByName, claim
+from rdmacm_core.cm.events import Event
+from rdmacm_core.cm.listening import Children, FanOut
+from rdmacm_core.cm.states import CALLS, TRANSITIONS, State
+from rdmacm_core.errors import (
+    DeviceRemoved,
+    InvalidArgument,
+    InvalidState,
+    RdmaError,
+    RdmaOSError,
+    Timeout,
+)
+from rdmacm_core.events import (
+    ConnParam,
+    EventType,
+    Notification,
+    Option,
+    PortSpace,
+    checked_private_data,
+)
 from rdmacm_core.runtime.service import Timer, service
-from rdmacm_core.runtime.waiting import deadline_after, run_interruptibly
-from rdmacm_core.transport.contract import NotMine, TransportId
+from rdmacm_core.runtime.waiting import deadline_after, inherited, run_interruptibly
+from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
 from rdmacm_core.transport.interfaces import route_source
-from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.registry import Fabric, registry
 from rdmacm_core.verbs import (
     BufferLike,
+    Capabilities,
     CompletionQueue,
     Device,
     ProtectionDomain,
@@ -36,13 +62,16 @@ from rdmacm_core.verbs import (
 )
 from rdmacm_core.verbs.interfaces import Closeable
 
+log = logging.getLogger("rdmacm.cm")
+
+live_ids: "weakref.WeakValueDictionary[int, CmId]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_ADVISORY = (EventType.ADDR_CHANGE, EventType.TIMEWAIT_EXIT)
+
 C = TypeVar("C", bound=Closeable)
 
-NAME_TIMEOUT = 10.0
-"""Seconds that `bind_addr` waits for a host name."""
 
-
-class CmId(IdBase):
+class CmId:
     """One end of an RDMA connection, or a listener: `rdma_cm_id`.
 
     Events go to `channel`, or to `handler`. With neither, each call waits for its own event and
@@ -50,12 +79,29 @@ class CmId(IdBase):
     `settings` maps a transport's name to its settings.
     """
 
+    context: Any = None
+    """Yours to use. A child starts with its listener's."""
+    event: Event | None = None
+    """The last event that a call waited for; on a new child, its request."""
+    qp: QueuePair | None = None
+    send_cq: CompletionQueue | None = None
+    recv_cq: CompletionQueue | None = None
+
+    _state = State.CLOSED  # Until construction has succeeded, there is nothing to close.
+    _generation = -1
+    _binding: Binding | None = None
+    _fanout: FanOut | None = None
+    _children: Children
+    _siblings: Children | None = None
+    _request = ConnParam()
+    _ended_because = ""
+    _child_qp: Callable[["CmId"], object] | None = None
     _pd: ProtectionDomain | None = None
     _srq: SharedReceiveQueue | None = None
 
     def __init__(
         self,
-        channel: BaseChannel | None = None,
+        channel: BaseChannel | DirectChannel | None = None,
         *,
         handler: Callable[[Event], object] | None = None,
         port_space: PortSpace = PortSpace.TCP,
@@ -79,6 +125,73 @@ class CmId(IdBase):
         cm_id = cls.__new__(cls)
         cm_id._begin(sink, choice, {})
         return cm_id
+
+    def _begin(self, sink: Sink | None, choice: Choice, options: dict[Option, Any]) -> None:
+        self._choice = choice
+        self._options = options
+        self._owned: list[Closeable] = []
+        self._generation = service.generation
+        self._number = next(_numbers)
+        self._sink = PrivateChannel() if sink is None else sink
+        with service.lock:
+            self._sink._add(self)
+            self._state = State.IDLE
+            live_ids[self._number] = self
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def port_space(self) -> PortSpace:
+        return self._choice.port_space
+
+    @property
+    def channel(self) -> BaseChannel | DirectChannel | None:
+        """None for an id that has a handler or waits in each call."""
+        sink = None if self._is_synchronous else self._sink
+        return sink if isinstance(sink, BaseChannel | DirectChannel) else None
+
+    @property
+    def transport(self) -> str | None:
+        """The plugin that claimed the address. None before that, and for a wildcard."""
+        return self._binding.fabric.plugin.name if self._binding else None
+
+    @property
+    def backend(self) -> str | None:
+        return self._binding.fabric.spec.name if self._binding else None
+
+    @property
+    def transport_id(self) -> TransportId | None:
+        """The plugin's half of this id, for calls that only that plugin has."""
+        return self._binding.transport_id if self._binding else None
+
+    @property
+    def device(self) -> Device | None:
+        return self._binding.transport_id.device if self._binding else None
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        if device := self.device:
+            return device.capabilities
+        return self._binding.fabric.transport.capabilities if self._binding else None
+
+    @property
+    def local_address(self) -> Address | None:
+        if self._fanout:
+            return self._fanout.address
+        return self._binding.transport_id.local_address if self._binding else None
+
+    @property
+    def peer_address(self) -> Address | None:
+        return self._binding.transport_id.peer_address if self._binding else None
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        """The fabrics that the id is bound on: none, one, or for a wildcard one for each device."""
+        with service.lock:
+            bindings = self._fanout.endpoints.values() if self._fanout else [self._binding]
+            return list(dict.fromkeys(binding.attachment for binding in bindings if binding))
 
     def bind_addr(self, address: AddressLike) -> None:
         """Take a local address. A wildcard is bound on every transport, all on one port."""
@@ -401,7 +514,7 @@ class CmId(IdBase):
             state = State.ROUTE_QUERY if option is Option.IB_PATH else self._state
             self._attempt(state, self.transport_id.set_option, option, value)
 
-    def migrate(self, channel: BaseChannel | None) -> None:
+    def migrate(self, channel: BaseChannel | DirectChannel | None) -> None:
         """Move to another channel, or with None to waiting in each call. Queued events follow."""
         with service.lock:
             self._check("migrate")
@@ -417,6 +530,170 @@ class CmId(IdBase):
             sink._put(event)
             if event.id is not self:
                 event.id._move_to(PrivateChannel() if self._is_synchronous else sink)
+
+    def close(self) -> None:
+        """Destroy the id, its QP and what it made for that. Safe in any state, and never waits.
+
+        A listener rejects the children that are not yet accepted; the accepted ones live on.
+        """
+        if self._generation != service.generation:
+            return
+        with service.lock:
+            state, self._state = self._state, State.CLOSED
+            if state is State.CLOSED:
+                return
+            live_ids.pop(self._number, None)
+            if self._siblings:
+                self._siblings.forget(self)
+            self._sink._remove(self)
+            if hasattr(self, "_children"):
+                self._turn_away_children()
+            try:
+                for endpoint in (self._fanout, self._binding):
+                    if endpoint:
+                        endpoint.close()
+            finally:
+                while self._owned:
+                    self._owned.pop().close()
+
+    def _turn_away_children(self) -> None:
+        for child in list(self._children.undelivered):
+            child.close()
+        for child in list(self._children.pending):
+            if child.state is State.REQUEST_PENDING:
+                try:
+                    child.reject()
+                except OSError as error:
+                    log.debug("cannot reject %r: %s", child, error)
+                child._ended_because = "its listener was closed"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __del__(self, closed: State = State.CLOSED, service: Any = service) -> None:
+        if self._state is not closed and self._generation == service.generation:
+            service.call_soon(self.close)
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_choice"):
+            return "<CmId CLOSED>"
+        fabric = self._binding.fabric if self._binding else None
+        parts = (self._state.name, fabric, self.local_address, self.peer_address)
+        return f"<CmId {' '.join(str(part) for part in parts if part)}>"
+
+    # What the transport says, through the id's `Binding`.
+
+    def _on_report(
+        self,
+        source: Binding | None,
+        type: EventType,
+        status: int,
+        param: ConnParam,
+        detail: str = "",
+        refused: bool = False,
+        group: Address | None = None,
+    ) -> None:
+        if source and self._fanout:
+            if type is EventType.DEVICE_REMOVAL:
+                self._fanout.drop(source)
+            return
+        before = self._state
+        after = TRANSITIONS[before].get(type)
+        if after is None:
+            log.debug("%r drops %s", self, type.name)
+            return
+        self._state = State.IDLE if after is State.ADDR_BOUND and not self._binding else after
+        event = Event(type, self, status, param, detail, refused, None, group)
+        if after is State.FAILED:
+            self._ended_because = event.cause
+            if before is State.REQUEST_PENDING and not self._sink.hears_lapsed_requests:
+                return
+        self._sink._put(event)
+
+    def _on_offer(
+        self, fabric: Fabric, make_child: Callable[[IdOwner], TransportId], param: ConnParam
+    ) -> bool:
+        if self._state is not State.LISTEN or self._children.full:
+            return False
+        child = object.__new__(type(self))
+        child._begin(None if self._is_synchronous else self._sink, self._choice, {**self._options})
+        binding = Binding(child, fabric)
+        try:
+            binding.transport_id = make_child(binding)
+        except BaseException:
+            child.close()
+            raise
+        child._binding, child._siblings, child._request = binding, self._children, param
+        child._state, child.context = State.REQUEST_PENDING, self.context
+        self._children.arrived(child)
+        self._sink._put(Event(EventType.CONNECT_REQUEST, child, 0, param, listen_id=self))
+        binding.go_live()
+        return True
+
+    # What the calls share.
+
+    @property
+    def _is_synchronous(self) -> bool:
+        return isinstance(self._sink, PrivateChannel)
+
+    def _check(self, call: str) -> None:
+        """Raise Linux's errno unless the state allows the call."""
+        if self._generation != service.generation:
+            raise inherited("CmId")
+        if self._state not in CALLS[call]:
+            if self._state is State.DEVICE_REMOVAL:
+                raise DeviceRemoved(f"{call}: the device was removed; close the id", errno.ENXIO)
+            why = f" ({self._ended_because})" if self._ended_because else ""
+            allowed = " or ".join(sorted(state.name for state in CALLS[call]))
+            needs = f"; it needs {allowed}" if len(CALLS[call]) < 5 else ""
+            raise InvalidState(f"{call} is not allowed in state {self._state.name}{why}{needs}")
+
+    def _bound(self, call: str) -> TransportId:
+        """Check the state, and return the transport's half of an id that has a device."""
+        self._check(call)
+        if not self._binding or not self._binding.transport_id.device:
+            raise InvalidState(
+                f"{call} needs a device: resolve an address first, or bind a specific one"
+            )
+        return self._binding.transport_id
+
+    def _attempt(self, state: State, call: Callable[..., object], *arguments: object) -> None:
+        """Enter a state before the call, since that may report at once; go back if it fails."""
+        before, self._state = self._state, state
+        try:
+            call(*arguments)
+        except BaseException:
+            if self._state is state:
+                self._state = before
+            raise
+
+    def _await(self, call: str, timeout: float | None, *successes: EventType) -> Event | None:
+        """In synchronous mode, wait for the outcome of a call, and raise unless it is a success."""
+        if not isinstance(channel := self._sink, PrivateChannel):
+            return None
+        deadline = deadline_after(timeout)
+        while True:
+            try:
+                event = channel._get(timeout, deadline)
+            except Timeout:
+                raise Timeout(f"{self._step(call)}: no answer within {timeout:g} s") from None
+            except InvalidState:
+                raise InvalidState(f"{call}: the id was closed or migrated meanwhile") from None
+            if event.type in _ADVISORY:
+                continue
+            if event.listen_id is None:
+                self.event = event
+            if event.type not in successes:
+                raise event.to_error(self._step(call))
+            return event
+
+    def _step(self, call: str) -> str:
+        fabric = f" on {self._binding.fabric}" if self._binding else ""
+        source = f" from {self.local_address}" if self.local_address else ""
+        return f"{call}{fabric}{source}" + (f" to {self.peer_address}" if self.peer_address else "")
 
     def _own(self, resource: C) -> C:
         self._owned.append(resource)
@@ -435,7 +712,7 @@ class CmId(IdBase):
     def _private_data(self, call: str, data: BufferLike) -> bytes:
         assert self._binding is not None
         limit = self.private_data_limit(call)
-        return checks.checked_private_data(data, limit, call, self._binding.fabric)
+        return checked_private_data(data, limit, call, self._binding.fabric)
 
     def _param(
         self,

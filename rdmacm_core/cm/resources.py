@@ -3,10 +3,10 @@
 import os
 from typing import NamedTuple
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.base import live_ids
-from rdmacm_core.cm.events import PortSpace
+from rdmacm_core.address import Address
+from rdmacm_core.cm.id import live_ids
 from rdmacm_core.cm.states import State
+from rdmacm_core.events import PortSpace
 from rdmacm_core.runtime.service import service
 
 
@@ -32,16 +32,14 @@ def resources() -> list[Resource]:
         for number, cm_id in sorted(live_ids.items()):
             if cm_id._generation != service.generation:
                 continue
-            endpoints = cm_id._fanout.endpoints.values() if cm_id._fanout else ()
-            for binding in endpoints or (cm_id._binding,):
-                device = binding.transport_id.device if binding else None
+            for on in cm_id.attachments or (None,):
                 row = Resource(
                     number,
                     cm_id.state,
                     cm_id.port_space,
-                    binding.fabric.plugin.name if binding else None,
-                    binding.fabric.spec.name if binding else None,
-                    device.name if device else None,
+                    on.transport if on else None,
+                    on.backend if on else None,
+                    on.device.name if on and on.device else None,
                     cm_id.local_address,
                     cm_id.peer_address,
                     cm_id.qp.qp_num if cm_id.qp else None,

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from rdmacm_core.cm.events import EventType as E
+from rdmacm_core.events import EventType as E
 
 
 class State(Enum):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.config.urls import Query, is_socket_address, parse_target
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry

@@ -14,7 +14,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.layers import Layers
 from rdmacm_core.config.urls import parse_target, transport_name

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.config.layers import Layers
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError

@@ -4,7 +4,7 @@ import re
 import socket
 from urllib.parse import unquote
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import quoted

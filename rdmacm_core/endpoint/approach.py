@@ -5,7 +5,6 @@ import errno
 import time
 from typing import TYPE_CHECKING
 
-from rdmacm_core.cm.checks import checked_private_data
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.endpoint import wire
@@ -13,6 +12,7 @@ from rdmacm_core.endpoint.caretaker import caretaker
 from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError, RdmaOSError, Timeout
+from rdmacm_core.events import checked_private_data
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.verbs import BufferLike
 

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-from rdmacm_core.cm.address import Address, is_name, look_up
+from rdmacm_core.address import Address, is_name, look_up
 from rdmacm_core.cm.channel import Sink
-from rdmacm_core.cm.dispatch import note_fallback
-from rdmacm_core.cm.fanout import PORT_ATTEMPTS, PORT_TAKEN
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import choices_for
 from rdmacm_core.errors import ConfigError, RdmaOSError
 from rdmacm_core.transport.contract import NotMine
+from rdmacm_core.transport.ports import PORT_ATTEMPTS, PORT_TAKEN
+from rdmacm_core.transport.registry import note_fallback
 
 log = logging.getLogger("rdmacm.endpoint")
 

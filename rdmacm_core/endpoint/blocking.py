@@ -4,8 +4,7 @@ import functools
 import time
 from typing import Any, Self
 
-from rdmacm_core.cm.address import AddressLike
-from rdmacm_core.cm.id import NAME_TIMEOUT
+from rdmacm_core.address import NAME_TIMEOUT, AddressLike
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint import closing
 from rdmacm_core.endpoint.binding import local_addresses, needs_lookup

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from rdmacm_core.cm.checks import checked_private_data
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.layout import layout_for, read_depths
+from rdmacm_core.events import checked_private_data
 
 
 def check_listener(config: EndpointConfig, roots: Sequence[CmId], data: bytes) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.endpoint import closing
 from rdmacm_core.endpoint.framed import Framed
 from rdmacm_core.endpoint.gather import Buffers, parts_of, scatter

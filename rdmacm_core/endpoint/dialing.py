@@ -12,19 +12,17 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from rdmacm_core.cm.address import Address, is_name, look_up
-from rdmacm_core.cm.checks import checked_private_data
-from rdmacm_core.cm.dispatch import Choice, note_fallback
-from rdmacm_core.cm.events import Event, EventType
+from rdmacm_core.address import Address, is_name, look_up
+from rdmacm_core.cm.channel import DirectChannel
+from rdmacm_core.cm.dispatch import Choice
+from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
-from rdmacm_core.cm.outcomes import error_for
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.fabrics import choices_for, readable
 from rdmacm_core.endpoint.framed import Framed
 from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.relay import Relay
 from rdmacm_core.errors import (
     ConfigError,
     ConnectionClosed,
@@ -36,9 +34,11 @@ from rdmacm_core.errors import (
     Timeout,
     Unreachable,
 )
+from rdmacm_core.events import EventType, checked_private_data
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, deadline_after
 from rdmacm_core.transport.contract import NotMine
+from rdmacm_core.transport.registry import note_fallback
 from rdmacm_core.verbs import BufferLike, as_bytes
 
 log = logging.getLogger("rdmacm.endpoint")
@@ -87,7 +87,7 @@ class Dialer:
         self._deadline = deadline_after(self._timeout)
         self._choices = choices_for(config)
         self._news: deque[Event | tuple[Address, Future[list[Address]]]] = deque()
-        self._relay = Relay(self._hear)
+        self._relay = DirectChannel(self._hear)
         self._running: dict[CmId, Attempt] = {}
         self._retries_left, self._backoff = config.connect_retries, config.retry_backoff
         self._sent_any = False
@@ -255,7 +255,7 @@ class Dialer:
         return link
 
     def _decode_failure(self, attempt: Attempt, event: Event) -> RdmaOSError:
-        error = error_for(event, "")
+        error = event.to_error("")
         if not isinstance(error, Rejected):
             return _reworded(error, str(error).removeprefix(": "))
         data, rejected = (

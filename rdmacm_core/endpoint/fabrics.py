@@ -1,8 +1,8 @@
 """Which fabrics an endpoint's settings stand for."""
 
 from rdmacm_core.cm.dispatch import Choice
-from rdmacm_core.cm.events import PortSpace
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.events import PortSpace
 from rdmacm_core.transport.registry import Fabric, registry
 
 

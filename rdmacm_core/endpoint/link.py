@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol as Interface
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import Event, EventType
+from rdmacm_core.address import Address
+from rdmacm_core.cm.channel import DirectChannel
+from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
-from rdmacm_core.cm.outcomes import cause_of
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.caretaker import caretaker
@@ -26,9 +26,9 @@ from rdmacm_core.endpoint.layout import layout_for, read_depths
 from rdmacm_core.endpoint.memory import Domain, Registrar
 from rdmacm_core.endpoint.protocol import Protocol
 from rdmacm_core.endpoint.raw import Raw
-from rdmacm_core.endpoint.relay import Relay
 from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import ConnectionClosed, DeviceRemoved, RdmaError, RdmaOSError
+from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import LONGEST_SLEEP, inherited
 from rdmacm_core.verbs import Access
@@ -150,7 +150,7 @@ class Link:
             self.protocol.meet(peer)
         self.transport, self.backend = self.cm_id.transport or "", self.cm_id.backend or ""
         self._addresses = self.cm_id.local_address, self.cm_id.peer_address
-        self.cm_id._move_to(Relay(self.on_cm_event))
+        self.cm_id.migrate(DirectChannel(self.on_cm_event))
 
     @property
     def local_address(self) -> Address:
@@ -375,7 +375,7 @@ class Link:
                 service.call_soon(self.tend)
         elif event.type not in _HARMLESS and not self._lost:
             removed = event.type is EventType.DEVICE_REMOVAL
-            self._lost = (DeviceRemoved if removed else ConnectionClosed)(cause_of(event))
+            self._lost = (DeviceRemoved if removed else ConnectionClosed)(event.cause)
             self.protocol.disconnected |= event.type is EventType.DISCONNECTED and not event.status
             service.call_soon(self._on_lost)
 

@@ -4,7 +4,7 @@ import copy
 import functools
 from typing import Any
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.endpoint.approach import Approach
 from rdmacm_core.endpoint.binding import addresses_of
 from rdmacm_core.endpoint.closing import abort

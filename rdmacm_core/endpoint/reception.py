@@ -10,8 +10,9 @@ import logging
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import Event, EventType
+from rdmacm_core.address import Address
+from rdmacm_core.cm.channel import DirectChannel
+from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint import wire
@@ -21,8 +22,8 @@ from rdmacm_core.endpoint.checks import check_listener
 from rdmacm_core.endpoint.closing import abort
 from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.relay import Relay
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
+from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, inherited
 
@@ -56,7 +57,7 @@ class Reception:
         self._complained: set[str] = set()
         self._generation = service.generation
         with service.lock:
-            self.roots = open_roots(config, addresses, Relay(self._on_event))
+            self.roots = open_roots(config, addresses, DirectChannel(self._on_event))
             try:
                 check_listener(config, self.roots, data)
             except BaseException:

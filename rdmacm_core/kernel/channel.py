@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rdmacm_core.cm.events import ConnParam, EventType, Option, PortSpace
 from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.events import ConnParam, EventType, Option, PortSpace
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import read_ah
 from rdmacm_core.kernel.library import failure, libraries

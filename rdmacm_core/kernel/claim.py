@@ -5,9 +5,9 @@ import os
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import EventType, Option, PortSpace
+from rdmacm_core.address import Address
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
+from rdmacm_core.events import EventType, Option, PortSpace
 from rdmacm_core.kernel.sysfs import Port
 from rdmacm_core.kernel.transport import KernelTransport
 from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rdmacm_core.cm.events import EventType, PortSpace
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
+from rdmacm_core.events import EventType, PortSpace
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.channel import CmEvent, RawId
 from rdmacm_core.kernel.completions import KernelCompletionQueue

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import ConnParam, EventType, Notification, Option
+from rdmacm_core.address import Address
 from rdmacm_core.errors import InvalidArgument, RdmaError, RdmaOSError, Unsupported
+from rdmacm_core.events import ConnParam, EventType, Notification, Option
 from rdmacm_core.kernel.claim import ClaimingId
 from rdmacm_core.transport.contract import IdOwner, TransportId
 from rdmacm_core.verbs import (

@@ -8,9 +8,9 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import PortSpace
+from rdmacm_core.address import Address
 from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.events import PortSpace
 from rdmacm_core.kernel import sysfs
 from rdmacm_core.kernel.sysfs import Port
 from rdmacm_core.transport.contract import NotMine, Transport
@@ -63,6 +63,9 @@ class KernelTransport(Transport):
 
     def ports(self, fresh: bool = False) -> list[Port]:
         return [port for port in sysfs.ports(fresh) if self.claims(port)]
+
+    def why_absent(self) -> str:
+        return "" if self.ports() else f"this host has no {self.title} device"
 
     def gids(self, port: Port) -> list[GidInfo]:
         """The port's GID table, which is slow to read, as it was lately."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import ConnParam, EventType, Notification, Option, PortSpace
+from rdmacm_core.address import Address
 from rdmacm_core.errors import RdmaOSError, Unsupported
+from rdmacm_core.events import ConnParam, EventType, Notification, Option, PortSpace
 from rdmacm_core.transport.reports import DeviceInfo, Finding
 from rdmacm_core.transport.settings import TransportSettings
 from rdmacm_core.verbs import (
@@ -184,6 +184,13 @@ class Transport(ABC):
     @abstractmethod
     def devices(self, settings: Any) -> Sequence[DeviceInfo]:
         """Describe the usable devices without claiming any."""
+
+    def why_absent(self) -> str:
+        """Why the backend has no device at all just now, or "" if it may have one.
+
+        A client asks before each connection and then passes the backend over, so keep it cheap.
+        """
+        return ""
 
     def local_addresses(self, settings: Any) -> Sequence[Address]:
         """The addresses that a wildcard stands for. The core asks again to follow changes."""

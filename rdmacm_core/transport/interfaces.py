@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.errors import RdmaOSError
 
 

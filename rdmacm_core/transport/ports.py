@@ -5,10 +5,14 @@ import random
 import socket
 from dataclasses import dataclass
 
-from rdmacm_core.cm.address import Address
-from rdmacm_core.cm.events import Option
+from rdmacm_core.address import Address
 from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.events import Option
 from rdmacm_core.transport.contract import IdOwner
+
+PORT_TAKEN = (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+PORT_ATTEMPTS = 8
+"""How many ephemeral ports a listener tries, to find one that is free on every transport."""
 
 _EPHEMERAL = range(32768, 61000)
 

@@ -153,6 +153,20 @@ class Registry:
         self.failures[what] = why
 
 
+_fallbacks_logged: set[str] = set()
+
+
+def note_fallback(chosen: object, refusals: Sequence[tuple[object, object]]) -> None:
+    """Say once that a soft backend stands in for a device, and why.
+
+    `chosen` is a fabric or its name, and `refusals` pairs those passed over with their reasons.
+    """
+    if refusals and (name := str(chosen)).startswith("soft ") and name not in _fallbacks_logged:
+        _fallbacks_logged.add(name)
+        reasons = "; ".join(f"{fabric}: {refusal}" for fabric, refusal in refusals)
+        logging.getLogger("rdmacm.cm").info("falling back to %s (%s)", chosen, reasons)
+
+
 def _call_hook(namespace: object) -> Plugin:
     # A manager for each plugin, so that one's failure cannot cut short a call to the others.
     manager = pluggy.PluginManager("rdmacm")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rdmacm_core.cm.address import Address
+from rdmacm_core.address import Address
 from rdmacm_core.verbs import Capabilities
 
 

@@ -2,8 +2,8 @@
 
 from rdmacm_ib.addresses import gid_address, gid_of
 from rdmacm_ib.config import CmSettings, IbConfig
-from rdmacm_ib.failover import ConnectionPaths, list_paths, set_port_active
-from rdmacm_ib.path import PathRecord
+from rdmacm_ib.failover import list_paths, set_port_active
+from rdmacm_ib.path import ConnectionPaths, PathRecord
 from rdmacm_ib.subnet import Partition, Subnet, SubnetAdapter
 
 __all__ = [

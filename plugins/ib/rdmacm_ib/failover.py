@@ -1,22 +1,8 @@
 """Calls for testing failover on a soft subnet. The backend is imported only when they are made."""
 
-from typing import NamedTuple
-
-from rdmacm_core.transport import Address, service
-from rdmacm_ib.path import PathRecord
+from rdmacm_core.transport import service
+from rdmacm_ib.path import ConnectionPaths
 from rdmacm_ib.subnet import Subnet
-
-
-class ConnectionPaths(NamedTuple):
-    """Where one end of a connection sends its packets."""
-
-    local_address: Address
-    peer_address: Address
-    port: int
-    """The local port of `path`."""
-    path: PathRecord
-    alternate: PathRecord | None
-    migrations: int
 
 
 def set_port_active(

@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple
 
 from rdmacm_core import InvalidArgument
+from rdmacm_core.transport import Address
 from rdmacm_core.verbs import AhAttr
 
 _WIRE = struct.Struct("!Q16s16sHHIBBHHBBBB6x")
@@ -122,3 +123,15 @@ _WIDTHS = {
     "service_id": 64,
     "preference": 8,
 }
+
+
+class ConnectionPaths(NamedTuple):
+    """Where one end of a connection sends its packets."""
+
+    local_address: Address
+    peer_address: Address
+    port: int
+    """The local port of `path`."""
+    path: PathRecord
+    alternate: PathRecord | None
+    migrations: int

@@ -15,8 +15,7 @@ from rdmacm_ib.addresses import gid_address, gid_of
 from rdmacm_ib.cm.ip_header import IpHeader
 from rdmacm_ib.cm.states import CONNECTED, Input, Notice, State
 from rdmacm_ib.cma import Hop, IbCmId, Refusal, RejectReason, Route, mtu_code
-from rdmacm_ib.failover import ConnectionPaths
-from rdmacm_ib.path import PathRecord
+from rdmacm_ib.path import ConnectionPaths, PathRecord
 from rdmacm_ib.soft import administrator, claims
 from rdmacm_ib.soft.directory import Claim
 from rdmacm_ib.soft.node import Node, node_for

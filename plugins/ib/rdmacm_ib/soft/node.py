@@ -17,7 +17,7 @@ from rdmacm_core import ConfigError, InvalidArgument, RdmaOSError
 from rdmacm_core.transport import service
 from rdmacm_ib.cma import CmAgent
 from rdmacm_ib.engine import CAPABILITIES, Adapter, LocalLink, Port
-from rdmacm_ib.failover import ConnectionPaths
+from rdmacm_ib.path import ConnectionPaths
 from rdmacm_ib.soft.administrator import pkeys_text
 from rdmacm_ib.soft.directory import (
     Claim,

@@ -1,0 +1,81 @@
+"""The values that pass between a CmId, its user and its transport. Numbers are librdmacm's."""
+
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from rdmacm_core.errors import InvalidArgument
+from rdmacm_core.verbs import AhAttr, BufferLike, as_bytes
+
+
+class EventType(IntEnum):
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    CONNECT_ERROR = 6
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    ADDR_CHANGE = 14
+    TIMEWAIT_EXIT = 15
+
+
+class PortSpace(IntEnum):
+    IPOIB = 0x0002
+    TCP = 0x0106
+    UDP = 0x0111
+    IB = 0x013F
+
+
+class Option(Enum):
+    """What `CmId.set_option` sets."""
+
+    TOS = "tos"
+    """Type of service, 0 to 255."""
+    REUSEADDR = "reuseaddr"
+    AFONLY = "afonly"
+    """An IPv6 wildcard listener takes no IPv4 peers."""
+    ACK_TIMEOUT = "ack_timeout"
+    """The QP waits 4.096 us x 2**n for an ACK, n from 0 to 31."""
+    IB_PATH = "ib_path"
+    """A path record of the IB plugin, in place of `resolve_route`."""
+
+
+class Notification(IntEnum):
+    """The QP events that `CmId.notify` passes on."""
+
+    COMM_EST = 4
+    PATH_MIG = 6
+
+
+class ConnParam(NamedTuple):
+    """What one side says in a handshake. In an event, depths are from the receiver's viewpoint."""
+
+    private_data: bytes = b""
+    responder_resources: int = 0
+    initiator_depth: int = 0
+    retry_count: int = 0
+    rnr_retry_count: int = 0
+    flow_control: bool = False
+    srq: bool = False
+    qp_num: int = 0
+    qkey: int = 0
+    """Datagram events only, like `ah_attr`."""
+    ah_attr: AhAttr | None = None
+
+
+def checked_private_data(data: BufferLike, limit: int, call: str, fabric: object) -> bytes:
+    """A copy of `data`, or `InvalidArgument` if `call` on `fabric` cannot carry it all."""
+    checked = data if type(data) is bytes else bytes(as_bytes(data))
+    if len(checked) > limit:
+        raise InvalidArgument(
+            f"{len(checked)} bytes of private data are too many: {call} on {fabric} carries "
+            f"at most {limit}"
+        )
+    return checked
