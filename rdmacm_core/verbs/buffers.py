@@ -1,5 +1,7 @@
 """Turns any contiguous buffer into a flat view of bytes, and finds its address."""
 
+import functools
+import logging
 from pickle import PickleBuffer
 from typing import Any
 
@@ -7,19 +9,26 @@ import _cffi_backend
 
 from rdmacm_core.errors import InvalidArgument
 
-# Python 3.11 has no type for "supports the buffer protocol or DLPack".
 BufferLike = Any
+"""Anything with the buffer protocol or DLPack, for which Python 3.11 has no type."""
 
 _ffi = _cffi_backend.FFI()
 _UINTPTR = _ffi.typeof("uintptr_t")
+_STRIDED = "the buffer is strided; make it contiguous first, as numpy.ascontiguousarray does"
 
 
 def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
-    """View a buffer's bytes without copying. The view keeps it alive and unresizable."""
+    """Return a flat view of a buffer's bytes, in memory order and without copying.
+
+    The view keeps the memory alive and in place. Raises `TypeError` for what is no buffer, and
+    `InvalidArgument` for one that is strided, holds Python objects, or is read-only although
+    `writable` is set.
+    """
     if type(buffer) is bytearray or (type(buffer) is bytes and not writable):
         return memoryview(buffer)
+    _refuse_objects(buffer.obj if type(buffer) is memoryview else buffer)
     try:
-        view = _flatten(buffer) if type(buffer) is memoryview else PickleBuffer(buffer).raw()
+        view = _flatten(memoryview(buffer))
     except TypeError:
         if not hasattr(buffer, "__dlpack__"):
             raise TypeError(
@@ -29,26 +38,52 @@ def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
 
         view = view_tensor(buffer)
     except BufferError:
-        raise InvalidArgument(
-            "the buffer is strided; make it contiguous first, as numpy.ascontiguousarray does"
-        ) from None
+        raise InvalidArgument(_STRIDED) from None
     except ValueError as error:
-        raise InvalidArgument(f"the buffer cannot be used: {error}") from error
+        if not hasattr(buffer, "__array_interface__"):
+            raise InvalidArgument(f"the buffer cannot be used: {error}") from error
+        view = _flatten(memoryview(_as_void(buffer)))
     if writable and view.readonly:
         raise InvalidArgument("the buffer is read-only, and this call would write to it")
     return view
 
 
+def _refuse_objects(exporter: object, layout: str = "") -> None:
+    """Sending references tells a peer nothing, and receiving into them crashes the interpreter."""
+    # In a format, the names of fields stand between colons.
+    in_layout = "O" in layout and "O" in "".join(layout.split(":")[::2])
+    if in_layout or getattr(getattr(exporter, "dtype", None), "hasobject", False):
+        raise InvalidArgument(
+            "the array holds Python objects, which have no bytes to transfer; "
+            "convert it to a plain dtype, or pickle it"
+        )
+
+
+def _as_void(array: Any) -> Any:
+    """The same memory with no dtype, for those that have no format: datetime64, bfloat16."""
+    return array.view(f"V{array.itemsize}")
+
+
 def _flatten(view: memoryview) -> memoryview:
+    _refuse_objects(None, view.format)
     # Never hold an export of a memoryview: before 3.13, collecting a cycle with both crashes.
     if view.c_contiguous:
         return view.cast("B") if view.nbytes else memoryview(bytearray())
-    whole = PickleBuffer(view.obj).raw()
-    if not view.f_contiguous or len(whole) != view.nbytes:
-        raise BufferError
+    if not view.f_contiguous or len(whole := PickleBuffer(view.obj).raw()) != view.nbytes:
+        raise InvalidArgument(_STRIDED)
+    _warn_of_fortran_order()
     return whole.toreadonly() if view.readonly else whole
 
 
+@functools.cache
+def _warn_of_fortran_order() -> None:
+    logging.getLogger("rdmacm.buffers").warning(
+        "an array in Fortran order, such as a.T, is transferred in memory order, so an array in "
+        "C order at the other end has its values shuffled; use numpy.ascontiguousarray, or give "
+        "both ends the same order (this is logged once)"
+    )
+
+
 def address_of(view: memoryview) -> int:
-    """The address of a view's first byte, valid while the view lives."""
+    """Return the address of a view's first byte, which is valid while the view lives."""
     return int(_ffi.cast(_UINTPTR, _ffi.from_buffer(view)))

@@ -7,6 +7,7 @@ from typing import Any
 import _cffi_backend
 
 from rdmacm_core.errors import InvalidArgument
+from rdmacm_core.verbs.torch_storage import hold_memory
 
 # Device types whose memory is the host's: plain, pinned by CUDA, pinned by ROCm.
 _HOST_MEMORY = (1, 3, 11)
@@ -51,6 +52,8 @@ def view_tensor(source: Any) -> memoryview:
     """A flat view of a contiguous CPU tensor's bytes, which keeps the tensor alive."""
     if hasattr(source, "__dlpack_device__"):
         _require_host_memory(source.__dlpack_device__()[0])
+    if getattr(source, "requires_grad", False):
+        source = source.detach()  # The same memory, which torch will then export.
     capsule = _export(source)
     tensor, flags = _open(capsule)
     _require_host_memory(tensor.device_type)
@@ -62,6 +65,7 @@ def view_tensor(source: Any) -> memoryview:
     if size:
         # The capsule is left unconsumed, so it frees the tensor when this closure lets it go.
         start = _ffi.gc(_ffi.cast("char *", tensor.data + tensor.byte_offset), lambda _: capsule)
+        hold_memory(source, start)
         view = memoryview(_ffi.buffer(start, size))
     else:
         view = memoryview(bytearray())
