@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from rdmacm_core.cm.resources import Resource, resources
     from rdmacm_core.cm.states import State
     from rdmacm_core.config import EndpointConfig, load_config
-    from rdmacm_core.endpoint.blocking import Connection, Listener, Request, connect, listen
+    from rdmacm_core.endpoint.blocking import Connection
+    from rdmacm_core.endpoint.connecting import connect
+    from rdmacm_core.endpoint.listener import Listener, ListenerStats, Request, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
     from rdmacm_core.endpoint.stats import Stats
     from rdmacm_core.events import ConnParam, EventType, Notification, Option, PortSpace
@@ -44,7 +46,9 @@ _HOMES = {
     "cm.resources": ("Resource", "resources"),
     "cm.states": ("State",),
     "config": ("EndpointConfig", "load_config"),
-    "endpoint.blocking": ("Connection", "Listener", "Request", "connect", "listen"),
+    "endpoint.blocking": ("Connection",),
+    "endpoint.connecting": ("connect",),
+    "endpoint.listener": ("Listener", "ListenerStats", "Request", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
     "endpoint.stats": ("Stats",),
     "events": ("ConnParam", "EventType", "Notification", "Option", "PortSpace"),
@@ -69,6 +73,7 @@ __all__ = [
     "InvalidArgument",
     "InvalidState",
     "Listener",
+    "ListenerStats",
     "Notification",
     "Option",
     "PeerClosed",

@@ -8,18 +8,18 @@ from typing import Any, Generic, Self, TypeVar
 
 from rdmacm_core.aio.connection import Connection
 from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.endpoint.accept_queue import AcceptQueue
 from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
-from rdmacm_core.endpoint.blocking import Target
-from rdmacm_core.endpoint.dialing import Dialer
-from rdmacm_core.endpoint.listener import BaseListener, BaseRequest
+from rdmacm_core.endpoint.connecting import Connector
+from rdmacm_core.endpoint.fabrics import Target
+from rdmacm_core.endpoint.listener import ListenerBase, RequestBase
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.reception import Reception
-from rdmacm_core.errors import InvalidState
+from rdmacm_core.errors import InvalidState, RdmaOSError
 from rdmacm_core.runtime.waiting import deadline_after
 from rdmacm_core.verbs import BufferLike, as_bytes
 
 
-class Request(BaseRequest):
+class Request(RequestBase):
     """As `rdmacm_core.Request`."""
 
     async def accept(
@@ -29,34 +29,37 @@ class Request(BaseRequest):
         domain: Domain | None = None,
         timeout: float | None = None,
     ) -> Connection:
+        """As `rdmacm_core.Request.accept`. Cancelling it drops the client."""
         deadline = deadline_after(timeout)
         self._start_accept(private_data, domain)
         try:
-            await self._reception.bell.wait_async(self._is_settled, deadline)
+            await self._queue.bell.wait_async(self._is_finished, deadline)
+            return Connection(self._finish_accept(timeout))
         except BaseException:
             self._give_up()
             raise
-        return Connection(self._finish_accept(timeout))
 
 
-class Listener(BaseListener):
+class Listener(ListenerBase):
     """As `rdmacm_core.Listener`. `async for` yields connections until it is closed."""
 
     async def accept(self, timeout: float | None = None) -> Connection:
-        reception, deadline = self._reception, deadline_after(timeout)
-        while (link := reception.next_connection()) is None:
-            await reception.bell.wait_async(reception.has_connection, deadline)
-            if not reception.has_connection() and time.monotonic() >= deadline:
+        """As `rdmacm_core.Listener.accept`. Cancelling it loses no client."""
+        queue, deadline = self._queue, deadline_after(timeout)
+        while (link := queue.next_connection()) is None:
+            await queue.bell.wait_async(queue.has_connection, deadline)
+            if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
         return Connection(link)
 
     async def get_request(self, timeout: float | None = None) -> Request:
-        reception, deadline = self._reception, deadline_after(timeout)
-        while (approach := reception.next_request()) is None:
-            await reception.bell.wait_async(reception.has_request, deadline)
-            if not reception.has_request() and time.monotonic() >= deadline:
+        """As `rdmacm_core.Listener.get_request`. Cancelling it loses no client."""
+        queue, deadline = self._queue, deadline_after(timeout)
+        while (handshake := queue.next_request()) is None:
+            await queue.bell.wait_async(queue.has_request, deadline)
+            if not queue.has_request() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return Request(reception, approach)
+        return Request(queue, handshake)
 
     def __aiter__(self) -> Self:
         return self
@@ -126,7 +129,7 @@ def listen(
             addresses = await asyncio.to_thread(local_addresses, settings)
         else:
             addresses = local_addresses(settings)
-        return Listener(Reception(settings, addresses, bytes(as_bytes(private_data)), domain))
+        return Listener(AcceptQueue(settings, addresses, bytes(as_bytes(private_data)), domain))
 
     return Opening(open_listener())
 
@@ -142,13 +145,22 @@ def connect(
 ) -> Opening[Connection]:
     """As `rdmacm_core.connect`. Await it, or use it in `async with`."""
 
-    async def dial() -> Connection:
-        dialer = Dialer(resolve(target, config, overrides), timeout, private_data, domain)
+    async def open_connection() -> Connection:
+        connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
         try:
-            while (link := dialer.step()) is None:
-                await dialer.bell.wait_async(dialer.has_news, dialer.wake_at)
-            return Connection(link)
+            while True:
+                while (link := connector.step()) is None:
+                    await connector.bell.wait_async(connector.has_news, connector.wake_at)
+                connection = Connection(link)
+                try:
+                    if connector.in_doubt:
+                        await connection.flush(connector.time_left)
+                except RdmaOSError as error:
+                    if connector.recover(error):
+                        continue
+                connector.release()
+                return connection
         finally:
-            dialer.close()
+            connector.close()
 
-    return Opening(dial())
+    return Opening(open_connection())

@@ -119,13 +119,6 @@ class CmId:
         choice = Choice(fabrics, names is not None, PortSpace(port_space), device, settings)
         self._begin(HandlerSink(handler) if handler else channel, choice, {})
 
-    @classmethod
-    def _on(cls, sink: Sink, choice: Choice) -> "CmId":
-        """For the endpoint layer, which has already chosen its fabrics."""
-        cm_id = cls.__new__(cls)
-        cm_id._begin(sink, choice, {})
-        return cm_id
-
     def _begin(self, sink: Sink | None, choice: Choice, options: dict[Option, Any]) -> None:
         self._choice = choice
         self._options = options

@@ -1,19 +1,19 @@
 """Opens a listener's ids: one for each address and transport, all on one port."""
 
-import logging
 from collections.abc import Sequence
 
 from rdmacm_core.address import Address, is_name, look_up
-from rdmacm_core.cm.channel import Sink
+from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.fabrics import choices_for
+from rdmacm_core.endpoint.fabrics import backends_by_transport, fabrics_for, new_id
+from rdmacm_core.endpoint.greeting import room_for_user
+from rdmacm_core.endpoint.layout import layout_for, read_depths
 from rdmacm_core.errors import ConfigError, RdmaOSError
+from rdmacm_core.events import checked_private_data
 from rdmacm_core.transport.contract import NotMine
 from rdmacm_core.transport.ports import PORT_ATTEMPTS, PORT_TAKEN
 from rdmacm_core.transport.registry import note_fallback
-
-log = logging.getLogger("rdmacm.endpoint")
 
 
 def needs_lookup(config: EndpointConfig) -> bool:
@@ -32,14 +32,21 @@ def local_addresses(config: EndpointConfig) -> list[Address]:
     return found
 
 
-def open_roots(config: EndpointConfig, addresses: Sequence[Address], sink: Sink) -> list[CmId]:
+def open_roots(
+    config: EndpointConfig,
+    addresses: Sequence[Address],
+    private_data: bytes,
+    channel: DirectChannel,
+) -> list[CmId]:
+    """The listening ids, once nothing that can be known before the first client is wrong."""
     ephemeral = any(not address.port and not address.opaque for address in addresses)
     attempts_left = PORT_ATTEMPTS if ephemeral else 1
     while True:
         roots: list[CmId] = []
         attempts_left -= 1
         try:
-            _open_all(config, addresses, sink, roots)
+            _open_all(config, addresses, channel, roots)
+            _check_devices(config, roots, private_data)
             return roots
         except BaseException as error:
             # The port that the first transport chose may be taken on another.
@@ -51,16 +58,16 @@ def open_roots(config: EndpointConfig, addresses: Sequence[Address], sink: Sink)
 
 
 def _open_all(
-    config: EndpointConfig, addresses: Sequence[Address], sink: Sink, roots: list[CmId]
+    config: EndpointConfig, addresses: Sequence[Address], channel: DirectChannel, roots: list[CmId]
 ) -> None:
-    choices, port = choices_for(config), 0
+    backends, port = backends_by_transport(fabrics_for(config)), 0
     refusals: list[tuple[Address, str, RdmaOSError]] = []
     served: set[Address] = set()
     for address in addresses:
-        for name, choice in choices.items():
+        for name, backend in backends.items():
             if address.transport not in (None, name):
                 continue
-            root = CmId._on(sink, choice)
+            root = new_id(channel, config, name, backend)
             try:
                 root.bind_addr(
                     address if address.port or address.opaque else address.with_port(port)
@@ -77,7 +84,7 @@ def _open_all(
             served.add(address)
             if not address.port and not address.opaque and root.local_address:
                 port = root.local_address.port
-    opened = {root._choice.fabrics[0].plugin.name for root in roots}
+    opened = {root.attachments[0].transport for root in roots}
     # A name may well stand for addresses that this host lacks, such as ::1 without IPv6.
     given = set(config.addresses)
     fatal = [
@@ -91,12 +98,20 @@ def _open_all(
         causes = "; ".join(str(refusal) for _, refusal in fatal)
         raise RdmaOSError(f"cannot listen: {causes}", fatal[-1][1].errno)
     for root in roots:
-        note_fallback(root._choice.fabrics[-1], [(name, refusal) for _, name, refusal in refusals])
+        note_fallback(root.attachments[-1], [(name, refusal) for _, name, refusal in refusals])
+
+
+def _check_devices(config: EndpointConfig, roots: Sequence[CmId], private_data: bytes) -> None:
+    for root in roots:
+        for attachment in root.attachments:
+            if attachment.device:
+                layout_for(config, attachment.device)
+                read_depths(config, attachment.device)
+            limit = room_for_user("accept", attachment.capabilities, config.framing == "message")
+            checked_private_data(private_data, limit, "accept", attachment)
 
 
 def addresses_of(roots: Sequence[CmId]) -> list[Address]:
     return [
-        root.local_address.on(root._choice.fabrics[0].plugin.name)
-        for root in roots
-        if root.local_address
+        root.local_address.on(root.attachments[0].transport) for root in roots if root.local_address
     ]

@@ -1,30 +1,22 @@
-"""Endpoints whose calls wait on the caller's own thread."""
+"""The connection whose calls wait on the caller's own thread."""
 
 import functools
 import time
-from typing import Any, Self
+from typing import Self
 
-from rdmacm_core.address import NAME_TIMEOUT, AddressLike
-from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint import closing
-from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
 from rdmacm_core.endpoint.caretaker import caretaker
 from rdmacm_core.endpoint.connection import BaseConnection
-from rdmacm_core.endpoint.dialing import Dialer
 from rdmacm_core.endpoint.gather import Buffers, parts_of
 from rdmacm_core.endpoint.link import Awaited
-from rdmacm_core.endpoint.listener import BaseListener, BaseRequest
-from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
-from rdmacm_core.endpoint.reception import Reception
+from rdmacm_core.endpoint.memory import Region, RemoteRegion
 from rdmacm_core.endpoint.spans import Spans
 from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import ConnectionClosed, RdmaOSError
 from rdmacm_core.runtime.service import service
-from rdmacm_core.runtime.waiting import deadline_after, run_interruptibly
+from rdmacm_core.runtime.waiting import deadline_after
 from rdmacm_core.runtime.workers import on_library_thread
-from rdmacm_core.verbs import BufferLike, Opcode, as_bytes
-
-Target = AddressLike | EndpointConfig | None
+from rdmacm_core.verbs import Opcode
 
 
 class Connection(BaseConnection):
@@ -177,94 +169,3 @@ class Connection(BaseConnection):
                 self._wait(operation, deadline_after(grace))
         finally:
             self._abandon(operation, why)
-
-
-class Request(BaseRequest):
-    """A client that waits for an answer."""
-
-    def accept(
-        self,
-        private_data: BufferLike | None = None,
-        *,
-        domain: Domain | None = None,
-        timeout: float | None = None,
-    ) -> Connection:
-        """Accept, and wait for this client to finish, for at most `handshake_timeout`.
-
-        `private_data` and `domain` default to the listener's.
-        """
-        deadline = deadline_after(timeout)
-        self._start_accept(private_data, domain)
-        try:
-            self._reception.bell.wait(self._is_settled, deadline)
-        except BaseException:
-            self._give_up()
-            raise
-        return Connection(self._finish_accept(timeout))
-
-
-class Listener(BaseListener):
-    def accept(self, timeout: float | None = None) -> Connection:
-        """The next client that completes its handshake. Slow and failed ones are passed over."""
-        reception, deadline = self._reception, deadline_after(timeout)
-        while (link := reception.next_connection()) is None:
-            reception.bell.wait(reception.has_connection, deadline)
-            if not reception.has_connection() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
-        return Connection(link)
-
-    def get_request(self, timeout: float | None = None) -> Request:
-        """The next client, to look at before you accept or reject it."""
-        reception, deadline = self._reception, deadline_after(timeout)
-        while (approach := reception.next_request()) is None:
-            reception.bell.wait(reception.has_request, deadline)
-            if not reception.has_request() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
-        return Request(reception, approach)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-
-def listen(
-    target: Target = None,
-    *,
-    config: EndpointConfig | None = None,
-    private_data: BufferLike = b"",
-    domain: Domain | None = None,
-    **overrides: Any,
-) -> Listener:
-    """Listen at a URL or as a config says. Further keywords override settings.
-
-    Each client that `accept` takes gets `private_data`, and its connection is in `domain`.
-    """
-    settings = resolve(target, config, overrides)
-    find = functools.partial(local_addresses, settings)
-    slow = needs_lookup(settings)
-    addresses = run_interruptibly(find, NAME_TIMEOUT, "looking up a name") if slow else find()
-    return Listener(Reception(settings, addresses, bytes(as_bytes(private_data)), domain))
-
-
-def connect(
-    target: Target = None,
-    *,
-    config: EndpointConfig | None = None,
-    timeout: float | None = None,
-    private_data: BufferLike = b"",
-    domain: Domain | None = None,
-    **overrides: Any,
-) -> Connection:
-    """Connect to a URL or as a config says. Further keywords override settings.
-
-    `timeout` bounds the whole call, retries included, and defaults to `connect_timeout`.
-    """
-    dialer = Dialer(resolve(target, config, overrides), timeout, private_data, domain)
-    try:
-        while (link := dialer.step()) is None:
-            dialer.bell.wait(dialer.has_news, dialer.wake_at)
-        return Connection(link)
-    finally:
-        dialer.close()

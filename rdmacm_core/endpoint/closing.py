@@ -1,19 +1,17 @@
 """Closing a connection: linger until the peer has what was sent, then let go."""
 
 import atexit
-import errno
 import logging
 import time
 
 from rdmacm_core.endpoint.caretaker import caretaker
-from rdmacm_core.endpoint.link import Link
+from rdmacm_core.endpoint.link import CLOSED_HERE, Link
 from rdmacm_core.endpoint.workqueue import Operation
 from rdmacm_core.errors import ConnectionClosed, RdmaOSError, Timeout
 from rdmacm_core.runtime.service import service
 
 log = logging.getLogger("rdmacm.endpoint")
 
-_CLOSED_HERE = ConnectionClosed("it was closed from this side", errno.EPIPE)
 _lingering: dict[Link, "Closing"] = {}
 
 
@@ -34,7 +32,7 @@ class Closing:
         link, farewell = self._link, self.farewell
         _lingering.pop(link, None)
         timed_out = not farewell.done
-        link.end(_CLOSED_HERE)
+        link.end(CLOSED_HERE)
         reported, link.reported = link.reported, True
         if (
             not farewell.error
@@ -79,7 +77,7 @@ def begin_close(link: Link, linger: float | None = None) -> Closing | None:
         if link.protocol.error:
             farewell.cancel(link.protocol.error)
         else:
-            link.closing = _CLOSED_HERE
+            link.closing = CLOSED_HERE
             try:
                 farewell = link.protocol.begin_close(link.closing)
             except BaseException as error:
@@ -95,15 +93,6 @@ def close_in_background(link: Link) -> None:
         closing.continue_in_background()
 
 
-def abort(link: Link) -> None:
-    with link.lock:
-        if not link.protocol.error and not link.closing:
-            link.closing = _CLOSED_HERE
-            link.guarded(link.protocol.announce_abort)
-        link.reported = True
-    link.end(_CLOSED_HERE)
-
-
 def _close_all() -> None:
     """What was sent on a connection that is still open should not be lost with the process."""
     with service.lock:
@@ -114,7 +103,7 @@ def _close_all() -> None:
         if error := closing.finish():
             log.warning("%s", error)
     for link in links:
-        abort(link)
+        link.abort()
 
 
 class _AfterExitHandlers:

@@ -1,7 +1,6 @@
 """All of a connection that never waits. The blocking and asyncio drivers add the waiting."""
 
 import errno
-import functools
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
@@ -137,9 +136,9 @@ class BaseConnection:
         """End the connection at once. What was sent may not arrive."""
         self._release_descriptor()
         if self._link.interrupted_this_thread:
-            service.call_soon(functools.partial(closing.abort, self._link))
+            service.call_soon(self._link.abort)
         else:
-            closing.abort(self._link)
+            self._link.abort()
 
     def __repr__(self) -> str:
         return f"<Connection {self.local_address} to {self.peer_address}{' closed' * self.closed}>"

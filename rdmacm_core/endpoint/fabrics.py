@@ -1,26 +1,34 @@
 """Which fabrics an endpoint's settings stand for."""
 
-from rdmacm_core.cm.dispatch import Choice
+from collections.abc import Sequence
+
+from rdmacm_core.address import AddressLike
+from rdmacm_core.cm.channel import DirectChannel
+from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.events import PortSpace
 from rdmacm_core.transport.registry import Fabric, registry
 
+Target = AddressLike | EndpointConfig | None
 
-def choices_for(config: EndpointConfig) -> dict[str, Choice]:
-    """One choice for each transport, in order, among that transport's backends."""
-    by_name: dict[str, list[Fabric]] = {}
-    for fabric in registry.select(config.transports, config.backend):
-        by_name.setdefault(fabric.plugin.name, []).append(fabric)
+
+def fabrics_for(config: EndpointConfig) -> list[Fabric]:
+    """In the order in which to try them. Raises `ConfigError` if a named transport has none."""
     for name in config.transports or ():
-        if name not in by_name:
-            registry.select([name], config.backend)  # This raises the reason.
-    named, settings = config.transports is not None, config.settings
-    return {
-        name: Choice(fabrics, named, PortSpace.TCP, config.device, settings)
-        for name, fabrics in by_name.items()
-    }
+        registry.select([name], config.backend)
+    return registry.select(config.transports, config.backend)
 
 
-def readable(text: bytes) -> str:
-    """A peer's words, quoted so that they stay text in a log or a terminal."""
-    return repr(text.decode(errors="replace"))
+def backends_by_transport(fabrics: Sequence[Fabric]) -> dict[str, str | None]:
+    """Each transport's backend, or None where an id is to choose between its two."""
+    backends: dict[str, str | None] = {}
+    for fabric in fabrics:
+        name = fabric.plugin.name
+        backends[name] = None if name in backends else fabric.spec.name
+    return backends
+
+
+def new_id(
+    channel: DirectChannel, config: EndpointConfig, transport: str, backend: str | None
+) -> CmId:
+    device, settings = config.device, config.settings
+    return CmId(channel, transports=transport, backend=backend, device=device, settings=settings)

@@ -10,6 +10,7 @@ from collections import deque
 
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.gather import Cursor, Staging
+from rdmacm_core.endpoint.greeting import SMALLEST_SLOT, TAKES_WRITES, Greeting
 from rdmacm_core.endpoint.protocol import Layout, Protocol
 from rdmacm_core.endpoint.receiving import Intake, Landing, Offered
 from rdmacm_core.endpoint.sending import Send
@@ -48,7 +49,7 @@ class Framed(Protocol):
         self._owed = 0
         self._peer_has = 0
         """How many of our messages the peer has said that it has, in 32 bits."""
-        self._peer = wire.Greeting(0)
+        self._peer = Greeting(0)
         self._sends: deque[Send] = deque()
         self.staging = Staging()
         self._farewell: Operation | None = None
@@ -58,13 +59,13 @@ class Framed(Protocol):
         self._intake: Intake | None = None
         """Made for the first large message."""
 
-    def meet(self, peer: wire.Greeting) -> None:
+    def meet(self, peer: Greeting) -> None:
         self._peer = peer
         self.probe_target = peer.probe_target
         self.credits = peer.credits
         self.payload_size = min(peer.slot_size, self.layout.inline_size) - HEADER.size
         self.largest_at_once = min(self.payload_size, peer.max_message_size)
-        self.writes = self.pd.device.capabilities.write and bool(peer.features & wire.TAKES_WRITES)
+        self.writes = self.pd.device.capabilities.write and bool(peer.features & TAKES_WRITES)
 
     def commit(self) -> None:
         """Tell the listener that this attempt is the one."""
@@ -213,7 +214,7 @@ class Framed(Protocol):
         elif kind == wire.BEGIN:
             self._fragments, self._fragments_size = bytearray(), size
             self._add_fragment(self._fragments, body)
-        elif not size or word < wire.SMALLEST_SLOT or not self.writes:
+        elif not size or word < SMALLEST_SLOT or not self.writes:
             raise Violation("the peer made an offer that cannot be taken")
         else:
             self._intake = self._intake or Intake(self)

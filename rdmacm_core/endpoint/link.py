@@ -21,6 +21,7 @@ from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint import wire
 from rdmacm_core.endpoint.caretaker import caretaker
 from rdmacm_core.endpoint.framed import Framed
+from rdmacm_core.endpoint.greeting import RACING, SERVES_READS, TAKES_WRITES, Greeting, Kind
 from rdmacm_core.endpoint.keepalive import Keepalive
 from rdmacm_core.endpoint.layout import layout_for, read_depths
 from rdmacm_core.endpoint.memory import Domain, Registrar
@@ -37,6 +38,7 @@ from rdmacm_core.verbs.interfaces import BRIEFLY, Outcome
 log = logging.getLogger("rdmacm.endpoint")
 
 _HARMLESS = (EventType.ESTABLISHED, EventType.ADDR_CHANGE, EventType.TIMEWAIT_EXIT)
+CLOSED_HERE = ConnectionClosed("it was closed from this side", errno.EPIPE)
 _NOWHERE = Address("", opaque=True)
 _get_ident = threading.get_ident
 
@@ -118,26 +120,24 @@ class Link:
 
     # Set-up, with the service lock
 
-    def greeting(
-        self, kind: wire.Kind, data: bytes, nonce: bytes = b"", racing: bool = False
-    ) -> bytes:
+    def greeting(self, kind: Kind, data: bytes, nonce: bytes = b"", racing: bool = False) -> bytes:
         """The private data that carries the user's."""
         if not isinstance(self.protocol, Framed):
             return data
         capabilities, layout = self.device.capabilities, self.protocol.layout
         reads = capabilities.read and self.config.responder_resources != 0
-        features = wire.TAKES_WRITES * capabilities.write | wire.SERVES_READS * reads
-        features |= wire.RACING * racing
+        features = TAKES_WRITES * capabilities.write | SERVES_READS * reads
+        features |= RACING * racing
         sizes = self.protocol.credits_offered, layout.slot_size, layout.max_message_size
         target = self._register_probe_target() if capabilities.needs_probe_target else None
-        return wire.Greeting(kind, data, features, *sizes, nonce, target).encode()
+        return Greeting(kind, data, features, *sizes, nonce, target).encode()
 
     def _register_probe_target(self) -> tuple[int, int]:
         region = self.pd.register_view(memoryview(bytearray(1)), Access.REMOTE_READ)
         self._releases.append(region.close)
         return region.address, region.rkey
 
-    def meet(self, peer: wire.Greeting | bytes, depth: int) -> None:
+    def meet(self, peer: Greeting | bytes, depth: int) -> None:
         """Learn what the peer said, and how many READs it allows at once."""
         if isinstance(peer, bytes):
             self.peer_data = peer
@@ -146,11 +146,43 @@ class Link:
                 self.protocol.give_up_reads()
         elif isinstance(self.protocol, Framed):
             self.peer_data = peer.private_data
-            self.peer_serves_reads = bool(peer.features & wire.SERVES_READS)
+            self.peer_serves_reads = bool(peer.features & SERVES_READS)
             self.protocol.meet(peer)
         self.transport, self.backend = self.cm_id.transport or "", self.cm_id.backend or ""
         self._addresses = self.cm_id.local_address, self.cm_id.peer_address
         self.cm_id.migrate(DirectChannel(self.on_cm_event))
+
+    def commit(self) -> None:
+        """Tell the listener that this attempt is the one."""
+        assert isinstance(self.protocol, Framed)
+        with self.lock:
+            self.guarded(self.protocol.commit)
+
+    @property
+    def ready(self) -> bool:
+        """Whether the client has committed, by all that has arrived so far."""
+        if not self.protocol.ready:
+            self.pump(pull=False)
+        return self.protocol.ready
+
+    @property
+    def heard(self) -> bool:
+        """Whether any frame has come from the peer."""
+        return self.protocol.receives_seen > 0
+
+    def observe(self, callback: Callable[["Link"], None]) -> None:
+        """Have this called in place of an earlier one, when the link is ready and when it ends."""
+        self.observer = callback
+        if not self.protocol.ready:
+            caretaker.watch(self)
+
+    def abort(self) -> None:
+        with self.lock:
+            if not self.protocol.error and not self.closing:
+                self.closing = CLOSED_HERE
+                self.guarded(self.protocol.announce_abort)
+            self.reported = True
+        self.end(CLOSED_HERE)
 
     @property
     def local_address(self) -> Address:

@@ -1,26 +1,47 @@
-"""All of a listener and a request that never waits. The two drivers add the waiting."""
+"""Listeners and their requests. The two bases hold all that blocking and asyncio code share."""
 
 import copy
 import functools
-from typing import Any
+import time
+from dataclasses import dataclass
+from typing import Any, Self
 
-from rdmacm_core.address import Address
-from rdmacm_core.endpoint.approach import Approach
-from rdmacm_core.endpoint.binding import addresses_of
-from rdmacm_core.endpoint.closing import abort
+from rdmacm_core.address import NAME_TIMEOUT, Address
+from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.endpoint.accept_queue import AcceptQueue
+from rdmacm_core.endpoint.binding import addresses_of, local_addresses, needs_lookup
+from rdmacm_core.endpoint.blocking import Connection
+from rdmacm_core.endpoint.fabrics import Target
+from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
 from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.reception import Reception
-from rdmacm_core.errors import InvalidArgument, Timeout
+from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
+from rdmacm_core.events import checked_private_data
 from rdmacm_core.runtime.service import service
-from rdmacm_core.runtime.waiting import inherited
-from rdmacm_core.verbs import BufferLike
+from rdmacm_core.runtime.waiting import deadline_after, inherited, run_interruptibly
+from rdmacm_core.verbs import BufferLike, as_bytes
 
 
-class BaseListener:
-    def __init__(self, reception: Reception) -> None:
-        self._reception = reception
-        self._addresses = tuple(addresses_of(reception.roots))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ListenerStats:
+    """A snapshot of a listener's clients. The first three only grow."""
+
+    accepted: int
+    """Clients that completed their handshake."""
+    refused: int
+    """Requests that the listener or the application turned down."""
+    failed: int
+    """Clients that left or stalled on the way, or whose connection could not be set up."""
+    waiting: int
+    """Clients that have asked, and whose connection the application does not have yet."""
+    open: int
+    """The accepted connections that have not ended."""
+
+
+class ListenerBase:
+    def __init__(self, queue: AcceptQueue) -> None:
+        self._queue = queue
+        self._addresses = tuple(addresses_of(queue.roots))
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -29,101 +50,204 @@ class BaseListener:
 
     @property
     def port(self) -> int:
+        """The port that it listens on, or 0 if its addresses have none."""
         return next((address.port for address in self._addresses if address.port), 0)
 
     @property
     def closed(self) -> bool:
-        return self._reception.closed
+        """True after `close`, or once the last of its devices is gone."""
+        return self._queue.closed
+
+    @property
+    def stats(self) -> ListenerStats:
+        """How many clients have come, and what became of them. It still works after `close`."""
+        with service.lock:
+            outcomes = self._queue.outcomes
+            return ListenerStats(
+                accepted=outcomes[HandshakeState.ESTABLISHED],
+                refused=outcomes[HandshakeState.REFUSED] + outcomes[HandshakeState.REJECTED],
+                failed=outcomes[HandshakeState.FAILED],
+                waiting=self._queue.waiting,
+                open=len(self._queue.open_links),
+            )
 
     def fileno(self) -> int:
-        """Readable when `accept` or `get_request` with `timeout=0` may get further."""
+        """A descriptor that is readable when `accept` or `get_request` may get further."""
         with service.lock:
-            self._reception.check_open()
-            return self._reception.bell.fileno()
+            self._queue.check_open()
+            return self._queue.bell.fileno()
 
     def close(self) -> None:
         """Stop listening, and refuse the clients that wait. Accepted connections live on."""
-        self._reception.close()
+        self._queue.close()
 
     def __repr__(self) -> str:
         return f"<Listener {' '.join(map(str, self._addresses))}{' closed' * self.closed}>"
 
     def __del__(self, service: Any = service) -> None:
-        if not self._reception.closed:
-            service.call_soon(self._reception.close)
+        if not self._queue.closed:
+            service.call_soon(self._queue.close)
 
     def _timed_out(self, timeout: float | None) -> Timeout:
         return Timeout(f"no client came to {self._addresses[0]} within {timeout or 0:g} s")
 
 
-class BaseRequest:
-    def __init__(self, reception: Reception, approach: Approach) -> None:
-        self._reception = reception
-        self._approach = approach
+class RequestBase:
+    def __init__(self, queue: AcceptQueue, handshake: Handshake) -> None:
+        self._queue = queue
+        self._handshake = handshake
+        self._answered = False
         self._generation = service.generation
 
     @property
     def peer_address(self) -> Address:
-        return self._approach.peer_address
+        """Where the client is."""
+        return self._handshake.peer_address
 
     @property
     def local_address(self) -> Address:
-        return self._approach.local_address
+        """The address of ours that the client asked for."""
+        return self._handshake.local_address
 
     @property
     def private_data(self) -> bytes:
-        return self._approach.private_data
+        """What the client gave to `connect`."""
+        return self._handshake.private_data
 
     @property
     def transport(self) -> str:
         """That of the client's first attempt. If it races fabrics, another may win."""
-        return self._approach.transport
+        return self._handshake.transport
 
     def private_data_limit(self, call: str) -> int:
         """The most bytes that "accept" or "reject" can carry."""
-        if call not in self._approach.limits:
+        if call not in ("accept", "reject"):
             raise InvalidArgument(f"{call!r} is not 'accept' or 'reject'")
-        return self._approach.limits[call]
+        return self._handshake.private_data_limit(call)
 
     def reject(self, private_data: BufferLike = b"") -> None:
-        """The client's `connect` raises `Rejected` with this data, and tries no other fabric."""
-        self._check_process()
+        """Have the client's `connect` raise `Rejected` with this data, and try no other fabric.
+
+        Raises `InvalidArgument` for too much data, and `InvalidState` after another answer.
+        """
         with service.lock:
-            self._approach.reject(private_data)
+            self._handshake.reject(self._answer("reject", private_data))
 
     def __repr__(self) -> str:
         return f"<Request from {self.peer_address}>"
 
     def __del__(self, service: Any = service, partial: Any = functools.partial) -> None:
-        if not self._approach.answered and self._generation == service.generation:
-            service.call_soon(partial(self._approach.refuse, "the request was dropped unanswered"))
+        if not self._answered and self._generation == service.generation:
+            service.call_soon(partial(self._handshake.refuse, "the request was dropped unanswered"))
 
-    def _check_process(self) -> None:
+    def _answer(self, call: str, private_data: BufferLike) -> bytes:
+        """Check the one answer that a request may have, and return its bytes."""
         if self._generation != service.generation:
             raise inherited("request")
+        if self._answered:
+            raise InvalidState("the request has been answered already")
+        limit, fabric = self.private_data_limit(call), f"{self._handshake.backend} {self.transport}"
+        data = checked_private_data(private_data, limit, call, fabric)
+        self._answered = True
+        return data
 
     def _start_accept(self, private_data: BufferLike | None, domain: Domain | None) -> None:
-        self._check_process()
-        reception = self._reception
-        data = reception.data if private_data is None else private_data
+        queue = self._queue
         with service.lock:
-            reception.accept(self._approach, data, domain or reception.domain)
+            data = queue.private_data if private_data is None else private_data
+            queue.accept(self._handshake, self._answer("accept", data), domain or queue.domain)
 
-    def _is_settled(self) -> bool:
-        return self._approach.settled
+    def _is_finished(self) -> bool:
+        return self._handshake.finished
 
     def _finish_accept(self, timeout: float | None) -> Link:
-        approach = self._approach
+        handshake = self._handshake
+        late = Timeout(f"{self.peer_address} did not finish connecting in {timeout or 0:g} s")
         with service.lock:
-            if approach.winner:
-                approach.winner.hand_over()
-                return approach.winner
-            late = Timeout(f"{self.peer_address} did not finish connecting in {timeout or 0:g} s")
-            approach.refuse("it timed out", late)
-        raise copy.copy(approach.error or late)
+            handshake.time_out(late)
+            if not handshake.winner:
+                raise copy.copy(handshake.error or late)
+            handshake.winner.hand_over()
+            return handshake.winner
 
     def _give_up(self) -> None:
         with service.lock:
-            self._approach.refuse("the server gave up")
-            if self._approach.winner:
-                abort(self._approach.winner)
+            self._handshake.refuse("the server gave up")
+            if self._handshake.winner:
+                self._handshake.winner.abort()
+
+
+class Request(RequestBase):
+    """A client that waits for an answer. Dropping it unanswered refuses the client."""
+
+    def accept(
+        self,
+        private_data: BufferLike | None = None,
+        *,
+        domain: Domain | None = None,
+        timeout: float | None = None,
+    ) -> Connection:
+        """Accept, and return the connection once this client has finished its handshake.
+
+        `private_data` and `domain` default to the listener's. Raises `Timeout` after `timeout` or
+        the `handshake_timeout` setting, and `ConnectionClosed` if the client has left.
+        """
+        deadline = deadline_after(timeout)
+        self._start_accept(private_data, domain)
+        try:
+            self._queue.bell.wait(self._is_finished, deadline)
+            return Connection(self._finish_accept(timeout))
+        except BaseException:
+            self._give_up()
+            raise
+
+
+class Listener(ListenerBase):
+    """Takes clients on one port, over any number of addresses and transports."""
+
+    def accept(self, timeout: float | None = None) -> Connection:
+        """Return the next client that completes its handshake, passing over slow and failed ones.
+
+        Raises `Timeout`, `InvalidState` once the listener is closed, or `DeviceRemoved`.
+        """
+        queue, deadline = self._queue, deadline_after(timeout)
+        while (link := queue.next_connection()) is None:
+            queue.bell.wait(queue.has_connection, deadline)
+            if not queue.has_connection() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Connection(link)
+
+    def get_request(self, timeout: float | None = None) -> Request:
+        """Return the next client, to look at before you answer it. It raises as `accept` does."""
+        queue, deadline = self._queue, deadline_after(timeout)
+        while (handshake := queue.next_request()) is None:
+            queue.bell.wait(queue.has_request, deadline)
+            if not queue.has_request() and time.monotonic() >= deadline:
+                raise self._timed_out(timeout)
+        return Request(queue, handshake)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def listen(
+    target: Target = None,
+    *,
+    config: EndpointConfig | None = None,
+    private_data: BufferLike = b"",
+    domain: Domain | None = None,
+    **overrides: Any,
+) -> Listener:
+    """Listen at a URL or as a config says. Further keywords override settings.
+
+    Each client that `accept` takes gets `private_data`, and its connection is in `domain`.
+    Raises `ConfigError` for a bad setting, and `RdmaOSError` if an address cannot be had.
+    """
+    settings = resolve(target, config, overrides)
+    find = functools.partial(local_addresses, settings)
+    slow = needs_lookup(settings)
+    addresses = run_interruptibly(find, NAME_TIMEOUT, "looking up a name") if slow else find()
+    return Listener(AcceptQueue(settings, addresses, bytes(as_bytes(private_data)), domain))

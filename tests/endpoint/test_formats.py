@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import wire
+from rdmacm_core.endpoint.greeting import BadGreeting, decode_greeting
 from tests.endpoint import scripted
 from tests.endpoint.scripted import PATIENCE, frame, next_frame
 from tests.support.fuzzing import parser_settings
@@ -48,8 +48,8 @@ def test_any_token_round_trips_or_is_refused(start, rest):
     st.binary(max_size=60),
 )
 def test_any_greeting_round_trips_or_is_a_violation(start, rest):
-    with contextlib.suppress(wire.Violation):
-        assert (start + rest).startswith(wire.decode_greeting(start + rest).encode())
+    with contextlib.suppress(BadGreeting):
+        assert (start + rest).startswith(decode_greeting(start + rest).encode())
 
 
 def test_a_whole_conversation(ends):

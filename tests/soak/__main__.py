@@ -7,7 +7,7 @@ descriptors or threads grow.
 import argparse
 import sys
 
-import rdmacm_core.endpoint.blocking  # noqa: F401 - so that no fork has to import it
+import rdmacm_core.aio  # noqa: F401 - so that no fork has to import the endpoints
 from rdmacm_core import ConfigError
 from rdmacm_core.config import resolve
 from rdmacm_core.testing.processes import Peer

@@ -1,0 +1,307 @@
+"""What a listener holds between a client's request and the application's `accept`.
+
+    request -> pending -> accepting -> established -> the application
+
+- `backlog` bounds what the application owes: pending requests, those that it has taken to look
+  at, and established connections. Past it a client is refused at once.
+- A request is accepted only when the application asks, and `accept` keeps at most
+  `max_handshakes` accepting. The others stay pending, which costs no QP.
+- A handshake is dropped at `handshake_timeout`. It is dropped sooner only when others wait for
+  its place and no handshake at all has succeeded for STALL_TIME. Age alone does not tell a peer
+  that stalls from one in a burst on a busy machine.
+- The service lock guards it, and nothing here waits: callers do, on `bell`.
+"""
+
+import copy
+import functools
+import ipaddress
+import logging
+import math
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Sequence
+
+from rdmacm_core.address import Address
+from rdmacm_core.cm.channel import DirectChannel
+from rdmacm_core.cm.events import Event
+from rdmacm_core.cm.id import CmId
+from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.binding import open_roots
+from rdmacm_core.endpoint.greeting import (
+    RACING,
+    VERSION,
+    BadGreeting,
+    Greeting,
+    Kind,
+    decode_greeting,
+    refusal,
+)
+from rdmacm_core.endpoint.handshake import Handshake, HandshakeState, turn_down
+from rdmacm_core.endpoint.link import Link
+from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout
+from rdmacm_core.events import EventType
+from rdmacm_core.runtime.service import Timer, service
+from rdmacm_core.runtime.throttle import ThrottledLog
+from rdmacm_core.runtime.waiting import Bell, inherited
+
+log = logging.getLogger("rdmacm.endpoint")
+
+MAX_ATTEMPTS = 16
+MAX_REMEMBERED_NONCES = 4096
+STALL_TIME = 2.0
+
+_TOO_MANY_CONNECTIONS = "it has too many connections"
+
+
+class AcceptQueue:
+    def __init__(
+        self,
+        config: EndpointConfig,
+        addresses: Sequence[Address],
+        private_data: bytes,
+        domain: Domain | None,
+    ) -> None:
+        self.private_data, self.domain = private_data, domain
+        self.bell = Bell()
+        self.outcomes = Counter[HandshakeState]()
+        self.open_links: set[Link] = set()
+        self._config = config
+        # These two are ordered sets, oldest first.
+        self._pending: OrderedDict[Handshake, None] = OrderedDict()
+        self._accepting: OrderedDict[Handshake, None] = OrderedDict()
+        self._established: deque[Link] = deque()
+        self._taken: set[Handshake] = set()
+        """The application has these as Requests, and gets their connections from those."""
+        self._racing: dict[bytes, Handshake] = {}
+        self._last_words: OrderedDict[bytes, bytes] = OrderedDict()
+        self._last_success = -math.inf
+        self._timer: Timer | None = None
+        self._timer_due = math.inf
+        self._error: RdmaOSError | None = None
+        self._log = ThrottledLog(log)
+        self._generation = service.generation
+        with service.lock:
+            self.roots = open_roots(config, addresses, private_data, DirectChannel(self._on_event))
+
+    @property
+    def closed(self) -> bool:
+        return self._error is not None
+
+    @property
+    def waiting(self) -> int:
+        """How many clients have asked, and have been neither dropped nor handed over."""
+        return len({*self._pending, *self._accepting, *self._taken}) + len(self._established)
+
+    def check_open(self) -> None:
+        if self._generation != service.generation:
+            raise inherited("listener")
+        if self._error:
+            raise copy.copy(self._error)
+
+    def has_request(self) -> bool:
+        """Whether `next_request` would return or raise."""
+        return bool(self._pending or self._error)
+
+    def has_connection(self) -> bool:
+        """Whether `next_connection` has anything to do."""
+        return bool(self._established or self._may_accept() or self._error)
+
+    def next_request(self) -> Handshake | None:
+        with service.lock:
+            self.check_open()
+            if not self._pending:
+                return None
+            handshake = self._pending.popitem(last=False)[0]
+            self._taken.add(handshake)
+            self._changed()
+            return handshake
+
+    def next_connection(self) -> Link | None:
+        """Accept the requests that are pending, and return a connection if one is established."""
+        with service.lock:
+            self.check_open()
+            while not self._established and self._may_accept():
+                self.accept(next(iter(self._pending)), self.private_data, self.domain)
+            if not self._established:
+                return None
+            self._established[0].hand_over()
+            self.bell.set_readable(len(self._established) > 1 or self._may_accept())
+            return self._established.popleft()
+
+    def accept(self, handshake: Handshake, private_data: bytes, domain: Domain | None) -> None:
+        if self._at_connection_limit():
+            handshake.refuse(_TOO_MANY_CONNECTIONS)
+        if not handshake.finished:
+            self._accepting[handshake] = None
+            self._pending.pop(handshake, None)
+            try:
+                handshake.accept(private_data, domain)
+            finally:
+                self._changed()
+
+    def close(self, error: RdmaOSError | None = None) -> None:
+        """Refuse all who wait, but for those that the application has accepted itself."""
+        if self._generation != service.generation:
+            return
+        with service.lock:
+            self._error = self._error or error or InvalidState("the listener is closed")
+            for handshake in [*self._pending, *(self._taken ^ self._accepting.keys())]:
+                handshake.refuse("it has closed", self._error)
+            while self._established:
+                self._established.popleft().abort()
+            while self.roots:
+                self.roots.pop().close()
+            self._changed()
+            if error is None:
+                self.bell.close()
+
+    # Admission
+
+    def _on_event(self, event: Event) -> None:
+        """This runs inside a transport's call, so what calls back into an id is put off."""
+        if event.type is EventType.CONNECT_REQUEST:
+            if (reply := self._admit(event)) is not None:
+                service.call_soon(functools.partial(turn_down, event.id, reply))
+        elif event.type is EventType.DEVICE_REMOVAL and event.id in self.roots:
+            service.call_soon(functools.partial(self._on_removal, event.id))
+        elif event.type is not EventType.ADDR_CHANGE and (handshake := event.id.context):
+            service.call_soon(functools.partial(handshake.drop_attempt, event.id))
+
+    def _admit(self, request: Event) -> bytes | None:
+        """None if the request is taken in, else the private data to turn it down with."""
+        if not self._allows(request.id.peer_address):
+            return self._refuse(request, "this address is not allowed")
+        greeting = None
+        if self._config.framing == "message":
+            try:
+                greeting = _request_greeting(request.private_data)
+            except BadGreeting as error:
+                return self._refuse(request, f"it needs message framing, version {VERSION}", error)
+            if greeting.nonce in self._last_words:
+                return self._last_words[greeting.nonce]
+            if known := self._racing.get(greeting.nonce):
+                if known.attempts >= MAX_ATTEMPTS:
+                    return self._refuse(request, "it has seen too many attempts")
+                known.add_attempt(request, greeting)
+                return None
+        if len(self._pending) + len(self._taken) + len(self._established) >= self._config.backlog:
+            return self._refuse(request, "its backlog is full")
+        if self._at_connection_limit():
+            return self._refuse(request, _TOO_MANY_CONNECTIONS)
+        handshake = Handshake(self._config, request, greeting, self._on_finish)
+        self._pending[handshake] = None
+        if greeting and greeting.features & RACING:
+            self._racing[greeting.nonce] = handshake
+        self._changed()
+        return None
+
+    def _refuse(self, request: Event, reason: str, cause: BadGreeting | None = None) -> bytes:
+        self.outcomes[HandshakeState.REFUSED] += 1
+        addresses = request.id.local_address, request.id.peer_address
+        detail = f" ({cause})" if cause else ""
+        self._log.warning(f"the listener at %s refused %s: {reason}%s", *addresses, detail)
+        return refusal(reason, self._config.framing == "message")
+
+    def _allows(self, peer: Address | None) -> bool:
+        if self._config.allow is None:
+            return True
+        if peer is None or not peer.packed:
+            return False
+        address = ipaddress.ip_address(peer.packed)
+        return any(address in network for network in self._config.allow)
+
+    def _at_connection_limit(self) -> bool:
+        limit = self._config.max_connections
+        return limit is not None and len(self.open_links) + len(self._accepting) >= limit
+
+    def _may_accept(self) -> bool:
+        return bool(self._pending) and len(self._accepting) < self._config.max_handshakes
+
+    # Outcomes
+
+    def _on_finish(self, handshake: Handshake) -> None:
+        self.outcomes[handshake.state] += 1
+        if link := handshake.winner:
+            self._last_success = time.monotonic()
+            if not link.ended:
+                self.open_links.add(link)
+                link.observe(self._on_link_change)
+            if handshake not in self._taken:
+                self._established.append(link)
+        else:
+            self._report(handshake)
+        self._pending.pop(handshake, None)
+        self._accepting.pop(handshake, None)
+        self._taken.discard(handshake)
+        greeting = handshake.greeting
+        if greeting and self._racing.pop(greeting.nonce, None) and handshake.last_word:
+            self._last_words[greeting.nonce] = handshake.last_word
+            if len(self._last_words) > MAX_REMEMBERED_NONCES:
+                self._last_words.popitem(last=False)
+        self._changed()
+
+    def _report(self, handshake: Handshake) -> None:
+        error = handshake.error
+        details = handshake.local_address, handshake.peer_address, error
+        if handshake.state is HandshakeState.REJECTED or error is self._error:
+            log.info("the listener at %s turned down %s: %s", *details)  # As the application asked.
+        elif handshake.state is HandshakeState.REFUSED:
+            self._log.warning("the listener at %s refused %s: %s", *details)
+        else:
+            # One kind for each errno, so that a flood of one does not hide another.
+            code = getattr(error, "errno", None)
+            suffix = f" (errno {code})" if code else ""
+            self._log.warning(f"the listener at %s could not accept %s: %s{suffix}", *details)
+
+    def _on_link_change(self, link: Link) -> None:
+        if link.ended:
+            self.open_links.discard(link)
+
+    def _on_removal(self, root: CmId) -> None:
+        if root in self.roots:
+            error = DeviceRemoved(f"the device under the listener at {root.local_address} is gone")
+            log.warning("%s", error)
+            self.roots.remove(root)
+            root.close()
+            if not self.roots:
+                self.close(error)
+
+    def _changed(self) -> None:
+        # The timer is left to fire early, so a steady stream of clients never sets it again.
+        due = self._next_drop()
+        if due < self._timer_due or (self._error and not self._accepting):
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = None, due
+            if self._accepting:
+                self._timer = service.call_later(due - time.monotonic(), self._drop_overdue)
+        self.bell.set_readable(self.has_connection())
+        self.bell.ring()
+
+    # Deadlines
+
+    def _next_drop(self) -> float:
+        """When the oldest handshake will have had its time."""
+        if not self._accepting:
+            return math.inf
+        began = next(iter(self._accepting)).accepted_at
+        due = began + self._config.handshake_timeout
+        if len(self._accepting) + bool(self._pending) > self._config.max_handshakes:
+            return min(due, max(began, self._last_success) + STALL_TIME)
+        return due
+
+    def _drop_overdue(self) -> None:
+        self._timer, self._timer_due = None, math.inf
+        while self._next_drop() <= time.monotonic():
+            oldest = next(iter(self._accepting))
+            peer = oldest.peer_address
+            oldest.time_out(Timeout(f"the client at {peer} did not finish its handshake in time"))
+        self._changed()
+
+
+def _request_greeting(private_data: bytes) -> Greeting:
+    greeting = decode_greeting(private_data)
+    if greeting.kind != Kind.REQUEST:
+        raise BadGreeting("its greeting is not a request")
+    return greeting
