@@ -1,0 +1,1 @@
+"""One connection over several paths: a layer above connections that have one rail each."""
