@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo test test-lab test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo test test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -13,6 +13,9 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m lab tests/lab $(ARGS)
+
+test-rails: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -m rails tests/rails $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
 	$(BIN)/pytest -m torch $(ARGS)

@@ -192,7 +192,9 @@ class End:
             self.net.paths.lost(rail, self.net.now)
 
     def key(self, rail, handle):
-        return Key(handle) if handle == UNKNOWN_HANDLE else Key(handle, rail, 0, 1 << 40, True, True)
+        return (
+            Key(handle) if handle == UNKNOWN_HANDLE else Key(handle, rail, 0, 1 << 40, True, True)
+        )
 
     def joined(self, rail, hello):
         self.up.add(rail)
@@ -225,7 +227,9 @@ class End:
 
 
 class Network:
-    def __init__(self, links, *, limit=None, window=1 << 20, failover_timeout=60.0, machine=Machine):
+    def __init__(
+        self, links, *, limit=None, window=1 << 20, failover_timeout=60.0, machine=Machine
+    ):
         self.now = 0.0
         self.limit = limit or len(links)
         self.links = {link.name: link for link in links}

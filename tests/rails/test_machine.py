@@ -192,7 +192,7 @@ def test_random_frames_raise_nothing():
             net.server.machine.receive(rng.randrange(2), data, net.now)
             net.server.machine.advance(net.now)
         ended += net.server.cause is not None
-    assert 200 < ended
+    assert ended > 200
 
 
 def two_by_two():

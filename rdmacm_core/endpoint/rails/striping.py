@@ -6,7 +6,7 @@ from collections.abc import Sequence
 SLICE = 0.01
 """Seconds of work in one piece."""
 DEPTH = 3
-"""Slices that a rail is given ahead. They bound the wait of a cancel, and what a failure repeats."""
+"""Slices that a rail is given ahead. They bound a cancel, and what a failure repeats."""
 SMALLEST_PIECE = 16 << 10
 LARGEST_PIECE = 32 << 20
 MAX_PIECES = 128
