@@ -1,6 +1,7 @@
 /* libFuzzer target for the iWARP receive path, from the byte stream to placement.
  *
  * An input is a byte of settings and then steps: frames, posted requests, and closing a region.
+ * A window lies over the write-only region, and may be invalidated by either side and bound again.
  * A frame's flags have the harness mend what chance would never hit: the CRC, the key, the address
  * and the sequence numbers. Regions lie between poisoned guard bytes. The stream is a socket pair
  * that only this thread drives.
@@ -21,10 +22,19 @@
 
 enum setting { WITH_CRC = 1, INITIATOR = 2, WITH_SRQ = 4, READY_MODE = 0x18, NO_READS = 0x20 };
 enum step { FRAME, POST_RECV, POST_SEND, CLOSE_REGION, STEP_KINDS };
-enum flag { RAW_STREAM = 1, RAW_HEADER = 2, RAW_KEY = 4, BAD_CRC = 8, NOT_LAST = 16, HOLD = 32 };
+enum flag {
+    RAW_STREAM = 1,
+    RAW_HEADER = 2,
+    RAW_KEY = 4,
+    BAD_CRC = 8,
+    NOT_LAST = 16,
+    HOLD = 32,
+    WINDOW = 64,
+    INVALIDATES = 128
+};
 enum { OPEN, READ_ONLY, WRITE_ONLY, FOREIGN, REGIONS };
 
-static const uint32_t accesses[REGIONS] = {7, SOFT_REMOTE_READ, 3, 7};
+static const uint32_t accesses[REGIONS] = {7, SOFT_REMOTE_READ, 3 | SOFT_MW_BIND, 7};
 
 static struct {
     _Alignas(8) uint8_t before[GUARD_SIZE], bytes[REGION_SIZE], after[GUARD_SIZE];
@@ -34,7 +44,7 @@ static struct run {
     const uint8_t *input, *end;
     struct iwarp *conn;
     void *pds[2], *cq, *srq, *qp;
-    uint32_t keys[REGIONS];
+    uint32_t keys[REGIONS], window;
     bool closed[REGIONS];
     int sockets[2];
 } run;
@@ -80,7 +90,7 @@ static void build_header(uint8_t *frame, unsigned flags, uint32_t *size)
     enum rdmap_opcode opcode = opcodes[next(1) % 8];
     bool tagged = opcode == RDMAP_WRITE || opcode == RDMAP_READ_RESPONSE;
     unsigned region = next(1) % REGIONS;
-    uint32_t key = flags & RAW_KEY ? next(4) : run.keys[region];
+    uint32_t key = flags & RAW_KEY ? next(4) : flags & WINDOW ? run.window : run.keys[region];
     uint64_t address = flags & RAW_KEY ? (uint64_t)next(4) << 32 | next(4) : next_address(region);
 
     frame[2] = DDP_VERSION | (tagged ? DDP_TAGGED : 0) | (flags & NOT_LAST ? 0 : DDP_LAST);
@@ -93,6 +103,10 @@ static void build_header(uint8_t *frame, unsigned flags, uint32_t *size)
         return;
     }
     bool read = opcode == RDMAP_READ_REQUEST;
+    if (opcode == RDMAP_SEND && flags & INVALIDATES) {
+        frame[3] = RDMAP_VERSION | RDMAP_SEND_INVALIDATE;
+        put32(frame + 4, key);
+    }
     put32(frame + 8, read ? QUEUE_READ_REQUEST : QUEUE_SEND);
     put32(frame + 12, (read ? run.conn->read_msn : run.conn->send_msn) + !!(flags & HOLD));
     put32(frame + 16, read ? 0 : run.conn->send_offset);
@@ -130,6 +144,18 @@ static void send_frame(void)
         drive();
 }
 
+static void post_local(enum soft_opcode opcode)
+{
+    struct soft_wr wr = {.opcode = opcode,
+                         .rkey = run.window,
+                         .imm_data = run.keys[WRITE_ONLY],
+                         .remote_address = (uintptr_t)memory[WRITE_ONLY].bytes,
+                         .compare_add = REGION_SIZE,
+                         .swap = SOFT_REMOTE_WRITE};
+
+    soft_qp_post_send(run.qp, (const char *)&wr, 1);
+}
+
 static void post(bool sends)
 {
     static const uint32_t opcodes[] = {SOFT_READ, SOFT_SEND, SOFT_WRITE};
@@ -137,7 +163,12 @@ static void post(bool sends)
     struct soft_wr *wr = (struct soft_wr *)bytes;
 
     wr->opcode = opcodes[next(1) % 3];
-    wr->flags = next(1) & 3;
+    wr->flags = next(1);
+    if (sends && wr->flags & 0x80) {
+        post_local(wr->flags & 0x40 ? SOFT_BIND_MW : SOFT_LOCAL_INV);
+        return;
+    }
+    wr->flags &= SOFT_FENCE | SOFT_SIGNALED | SOFT_SOLICITED;
     wr->num_sge = next(1) % 3;
     for (uint32_t i = 0; i < wr->num_sge; i++) {
         unsigned region = next(1) % REGIONS;
@@ -209,6 +240,8 @@ static void set_up(unsigned settings)
     assert(!socketpair(AF_UNIX, SOCK_STREAM, 0, run.sockets));
     setsockopt(run.sockets[0], SOL_SOCKET, SO_SNDBUF, &(int){8192}, sizeof(int));
     assert(!iwarp_start(run.qp, run.sockets[0], &terms, NULL));
+    run.window = soft_pd_alloc_window(run.pds[0]);
+    post_local(SOFT_BIND_MW);
 }
 
 static void tear_down(void)
@@ -224,6 +257,7 @@ static void tear_down(void)
         check_untouched(memory[i].before, GUARD_SIZE, SECRET);
         check_untouched(memory[i].after, GUARD_SIZE, SECRET);
     }
+    soft_pd_revoke(run.pds[0], run.window);
     soft_srq_put(run.srq);
     soft_cq_put(run.cq);
     for (int i = 0; i < 2; i++)

@@ -16,11 +16,14 @@ from rdmacm_core.testing.checks.events import EventChecks
 from rdmacm_core.testing.checks.handshake import HandshakeChecks
 from rdmacm_core.testing.checks.lifetime import LifetimeChecks
 from rdmacm_core.testing.checks.messages import ConnectingChecks, MessageChecks
+from rdmacm_core.testing.checks.notifications import NotificationChecks
 from rdmacm_core.testing.checks.promises import PromiseChecks
 from rdmacm_core.testing.checks.protection import ProtectionChecks
 from rdmacm_core.testing.checks.queues import QueueChecks
 from rdmacm_core.testing.checks.regions import RegionChecks
 from rdmacm_core.testing.checks.transfers import TransferChecks
+from rdmacm_core.testing.checks.unreliable import UnreliableChecks
+from rdmacm_core.testing.checks.windows import WindowChecks
 from rdmacm_core.testing.processes import watchdog
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.target import Target
@@ -35,6 +38,9 @@ class TransportSuite(
     MessageChecks,
     ConnectingChecks,
     DatagramChecks,
+    UnreliableChecks,
+    NotificationChecks,
+    WindowChecks,
     ProtectionChecks,
     QueueChecks,
     TransferChecks,

@@ -37,9 +37,38 @@ static bool shut(struct iwarp *conn, enum iwarp_ending ending, uint32_t detail)
     return true;
 }
 
+/* A local fault has its completion. Any other Terminate is told to the device's listeners. */
+static void report_terminate(struct iwarp *conn, enum iwarp_ending ending, uint32_t detail)
+{
+    if (ending == ENDED_TERMINATE_RECEIVED) {
+        soft->async_event(conn->qp, SOFT_QP_FATAL);
+        return;
+    }
+    switch (FAULT_LOCAL | detail) {
+    case FAULT_LOCAL:
+        break;
+    case FAULT_INVALID_STAG:
+    case FAULT_BOUNDS:
+    case FAULT_ACCESS:
+    case FAULT_CANNOT_INVALIDATE:
+    case FAULT_TAGGED_STAG:
+    case FAULT_TAGGED_BOUNDS:
+        soft->async_event(conn->qp, SOFT_QP_ACCESS_ERR);
+        break;
+    case FAULT_CRC:
+    case FAULT_LENGTH:
+        soft->async_event(conn->qp, SOFT_QP_FATAL);
+        break;
+    default:
+        soft->async_event(conn->qp, SOFT_QP_REQ_ERR);
+    }
+}
+
 void iwarp_end(struct iwarp *conn, enum iwarp_ending ending, uint32_t detail)
 {
     if (shut(conn, ending, detail)) {
+        if (ending == ENDED_TERMINATE_SENT || ending == ENDED_TERMINATE_RECEIVED)
+            report_terminate(conn, ending, detail);
         soft->qp_fail(conn->qp);
         soft->qp_event(conn->qp, ending, detail);
     }

@@ -1,8 +1,10 @@
 /* One iWARP connection after MPA start-up: FPDUs (RFC 5044), DDP (RFC 5041) and RDMAP (RFC 5040).
  *
  *   FPDU      length:16  segment  padding to 4  CRC32C:32
- *   tagged    ddp:8 rdmap:8  stag:32  offset:64                     payload
- *   untagged  ddp:8 rdmap:8  reserved:32  queue:32 msn:32 offset:32  payload
+ *   tagged    ddp:8 rdmap:8  stag:32  offset:64                  payload
+ *   untagged  ddp:8 rdmap:8  stag:32  queue:32 msn:32 offset:32  payload
+ *
+ * An untagged segment's STag is the one that a SEND invalidates, and otherwise zero.
  */
 #ifndef RDMACM_IWARP_H
 #define RDMACM_IWARP_H
@@ -134,7 +136,7 @@ void iwarp_end(struct iwarp *conn, enum iwarp_ending ending, uint32_t detail);
 
 enum fault segment_check(struct iwarp *conn);
 enum fault segment_map(struct iwarp *conn, struct iovec *pieces, int *count);
-void segment_finish(struct iwarp *conn);
+enum fault segment_finish(struct iwarp *conn);
 enum fault segment_control(struct iwarp *conn, const uint8_t *body);
 
 void iwarp_trace_sent(struct iwarp *conn, const struct iovec *pieces, int count);

@@ -80,7 +80,7 @@ static void take_whole(struct iwarp *conn, const uint8_t *fpdu)
     if (!fault && is_control(fpdu))
         fault = segment_control(conn, fpdu + UNTAGGED_HEADER);
     else if (!fault && !(fault = place_staged(conn, false)))
-        segment_finish(conn);
+        fault = segment_finish(conn);
     if (fault)
         iwarp_terminate(conn, fault, fpdu);
     conn->staged_at = next;
@@ -125,7 +125,8 @@ static bool continue_frame(struct iwarp *conn)
     } else {
         conn->staged_at += padding + 4;
         segment->active = false;
-        segment_finish(conn);
+        if ((fault = segment_finish(conn)))
+            iwarp_terminate(conn, fault, segment->header);
     }
     return true;
 }

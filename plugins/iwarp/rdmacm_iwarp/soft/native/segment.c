@@ -6,11 +6,29 @@ static bool is_last(const struct segment *segment)
     return segment->header[2] & DDP_LAST;
 }
 
-static void complete_recv(struct iwarp *conn, enum soft_status status)
+static void fail_recv(struct iwarp *conn, enum soft_status status)
 {
     struct soft_wc wc = {.status = status, .opcode = SOFT_WC_RECV, .byte_len = conn->send_offset};
 
     soft->complete_recv(conn->qp, &wc);
+}
+
+/* RFC 5040, 5.3: the STag is invalid before the message is delivered. */
+static enum fault deliver(struct iwarp *conn, const uint8_t *header)
+{
+    enum rdmap_opcode opcode = opcode_of(header);
+    struct soft_wc wc = {.opcode = SOFT_WC_RECV, .byte_len = conn->send_offset};
+
+    if (opcode == RDMAP_SEND_INVALIDATE || opcode == RDMAP_SEND_SOLICITED_INVALIDATE) {
+        wc.flags |= SOFT_WC_WITH_INV;
+        wc.imm_data = get32(header + 4);
+        if (soft->invalidate(conn->qp, wc.imm_data))
+            return FAULT_CANNOT_INVALIDATE;
+    }
+    if (opcode == RDMAP_SEND_SOLICITED || opcode == RDMAP_SEND_SOLICITED_INVALIDATE)
+        wc.flags |= SOFT_WC_SOLICITED;
+    soft->complete_recv(conn->qp, &wc);
+    return NO_FAULT;
 }
 
 /* Requests complete in order, so the READ that is being answered is at the head of the queue. */
@@ -56,13 +74,16 @@ static enum fault check_send(struct iwarp *conn, const struct segment *segment)
 
     if (fault)
         return fault;
+    if (conn->awaits_ready_send && opcode_of(segment->header) != RDMAP_SEND &&
+        opcode_of(segment->header) != RDMAP_SEND_SOLICITED)
+        return FAULT_CANNOT_INVALIDATE;
     if (conn->awaits_ready_send)
         return segment->size || !is_last(segment) ? FAULT_TOO_LONG : NO_FAULT;
     const struct soft_wr *receive = soft->claim_recv(conn->qp);
     if (!receive)
         return FAULT_NO_BUFFER;
     if (segment->size > receive->length - conn->send_offset) {
-        complete_recv(conn, SOFT_LOC_LEN_ERR);
+        fail_recv(conn, SOFT_LOC_LEN_ERR);
         return FAULT_TOO_LONG;
     }
     return NO_FAULT;
@@ -87,10 +108,9 @@ enum fault segment_check(struct iwarp *conn)
         return check_response(conn, segment);
     case RDMAP_SEND:
     case RDMAP_SEND_SOLICITED:
-        return check_send(conn, segment);
     case RDMAP_SEND_INVALIDATE:
     case RDMAP_SEND_SOLICITED_INVALIDATE:
-        return FAULT_CANNOT_INVALIDATE;
+        return check_send(conn, segment);
     case RDMAP_READ_REQUEST:
         if (segment->size != READ_REQUEST_SIZE || !is_last(segment))
             return FAULT_TOO_LONG;
@@ -113,8 +133,8 @@ enum fault segment_map(struct iwarp *conn, struct iovec *pieces, int *count)
 
     if (opcode_of(header) == RDMAP_WRITE) {
         void *memory;
-        enum soft_fault fault = soft->resolve(qp->pd, get32(header + 4), get64(header + 8),
-                                              segment->size, SOFT_REMOTE_WRITE, &memory);
+        enum soft_fault fault = soft->resolve_remote(qp, get32(header + 4), get64(header + 8),
+                                                     segment->size, SOFT_REMOTE_WRITE, &memory);
 
         if (!fault)
             pieces[(*count)++] = (struct iovec){(char *)memory + segment->placed, rest};
@@ -128,35 +148,45 @@ enum fault segment_map(struct iwarp *conn, struct iovec *pieces, int *count)
     if (response)
         soft->complete_send(qp, SOFT_LOC_PROT_ERR);
     else
-        complete_recv(conn, SOFT_LOC_PROT_ERR);
+        fail_recv(conn, SOFT_LOC_PROT_ERR);
     return FAULT_LOCAL;
 }
 
+static void finish_response(struct iwarp *conn)
+{
+    if (!conn->awaits_ready_read)
+        soft->complete_send(conn->qp, SOFT_SUCCESS);
+    conn->awaits_ready_read = false;
+    conn->response_offset = 0;
+    conn->reads_answered++;
+    iwarp_retire(conn);
+}
+
+static enum fault finish_send(struct iwarp *conn)
+{
+    enum fault fault = conn->awaits_ready_send ? NO_FAULT : deliver(conn, conn->segment.header);
+
+    conn->awaits_ready_send = false;
+    conn->send_offset = 0;
+    conn->send_msn++;
+    return fault;
+}
+
 /* The payload is placed and its CRC is right. */
-void segment_finish(struct iwarp *conn)
+enum fault segment_finish(struct iwarp *conn)
 {
     const struct segment *segment = &conn->segment;
 
     if (opcode_of(segment->header) == RDMAP_READ_RESPONSE) {
         conn->response_offset += segment->size;
-        if (!is_last(segment))
-            return;
-        if (!conn->awaits_ready_read)
-            soft->complete_send(conn->qp, SOFT_SUCCESS);
-        conn->awaits_ready_read = false;
-        conn->response_offset = 0;
-        conn->reads_answered++;
-        iwarp_retire(conn);
+        if (is_last(segment))
+            finish_response(conn);
     } else if (opcode_of(segment->header) != RDMAP_WRITE) {
         conn->send_offset += segment->size;
-        if (!is_last(segment))
-            return;
-        if (!conn->awaits_ready_send)
-            complete_recv(conn, SOFT_SUCCESS);
-        conn->awaits_ready_send = false;
-        conn->send_offset = 0;
-        conn->send_msn++;
+        if (is_last(segment))
+            return finish_send(conn);
     }
+    return NO_FAULT;
 }
 
 static enum fault queue_response(struct iwarp *conn, const uint8_t *body)
@@ -171,8 +201,8 @@ static enum fault queue_response(struct iwarp *conn, const uint8_t *body)
     if (conn->responses_queued - conn->sent.response >= (ird || read.size ? ird : 1))
         return FAULT_NO_BUFFER;
     soft->pd_hold(conn->qp->pd);
-    enum soft_fault fault = soft->resolve(conn->qp->pd, read.source_stag, read.source_offset,
-                                          read.size, SOFT_REMOTE_READ, &memory);
+    enum soft_fault fault = soft->resolve_remote(conn->qp, read.source_stag, read.source_offset,
+                                                 read.size, SOFT_REMOTE_READ, &memory);
     soft->pd_release(conn->qp->pd);
     if (!fault) {
         conn->responses[conn->responses_queued++ % (ird + 1)] = read;

@@ -145,8 +145,8 @@ static enum fault add_response(struct iwarp *conn, struct batch *batch)
         .iov_len = smaller(read->size - at->offset, conn->largest_segment - TAGGED_HEADER)};
     bool last = at->offset + source.iov_len == read->size;
 
-    if (soft->resolve(conn->qp->pd, read->source_stag, read->source_offset + at->offset,
-                      source.iov_len, SOFT_REMOTE_READ, &source.iov_base))
+    if (soft->resolve_remote(conn->qp, read->source_stag, read->source_offset + at->offset,
+                             source.iov_len, SOFT_REMOTE_READ, &source.iov_base))
         return FAULT_INVALID_STAG; /* it was sound on arrival, so it has been revoked since */
     uint8_t *header = add_header(batch, RDMAP_READ_RESPONSE, source.iov_len, last);
     set_tagged(header, read->sink_stag, read->sink_offset + at->offset);
@@ -163,6 +163,15 @@ static bool sink_is_writable(struct iwarp *conn, const struct soft_wr *wr)
     struct iovec pieces[SOFT_MAX_SGE];
 
     return soft->map(conn->qp->pd, wr, 0, wr->length, SOFT_LOCAL_WRITE, pieces) >= 0;
+}
+
+static enum rdmap_opcode send_opcode(const struct soft_wr *wr)
+{
+    bool invalidates = wr->opcode == SOFT_SEND_WITH_INV;
+
+    if (wr->flags & SOFT_SOLICITED)
+        return invalidates ? RDMAP_SEND_SOLICITED_INVALIDATE : RDMAP_SEND_SOLICITED;
+    return invalidates ? RDMAP_SEND_INVALIDATE : RDMAP_SEND;
 }
 
 static enum fault add_request(struct iwarp *conn, struct batch *batch)
@@ -186,11 +195,13 @@ static enum fault add_request(struct iwarp *conn, struct batch *batch)
     int count = soft->map(conn->qp->pd, wr, at->offset, size, SOFT_LOCAL_READ, source);
     if (count < 0)
         return FAULT_LOCAL;
-    uint8_t *header = add_header(batch, write ? RDMAP_WRITE : RDMAP_SEND, size, last);
+    uint8_t *header = add_header(batch, write ? RDMAP_WRITE : send_opcode(wr), size, last);
     if (write)
         set_tagged(header, wr->rkey, wr->remote_address + at->offset);
     else
         set_untagged(header, QUEUE_SEND, at->send_msn, at->offset);
+    if (wr->opcode == SOFT_SEND_WITH_INV)
+        put32(header + 4, wr->rkey);
     at->offset = last ? 0 : at->offset + size;
     at->request += last;
     at->send_msn += last && !write;
@@ -198,15 +209,23 @@ static enum fault add_request(struct iwarp *conn, struct batch *batch)
     return NO_FAULT;
 }
 
-static bool request_may_go(const struct iwarp *conn, const struct cursor *at)
+/* The next request, unless it must wait for READs to be answered. */
+static struct soft_wr *due_request(const struct iwarp *conn, const struct cursor *at)
 {
     if (at->request == conn->qp->sq.tail)
-        return false;
-    const struct soft_wr *wr = soft_queue_at(&conn->qp->sq, at->request);
+        return NULL;
+    struct soft_wr *wr = soft_queue_at(&conn->qp->sq, at->request);
     uint32_t reads_out = at->read_msn - 1 - conn->reads_answered;
     if (reads_out && wr->flags & SOFT_FENCE)
-        return false;
-    return wr->opcode != SOFT_READ || !reads_out || reads_out < conn->terms.ord;
+        return NULL;
+    return wr->opcode != SOFT_READ || !reads_out || reads_out < conn->terms.ord ? wr : NULL;
+}
+
+static bool request_may_go(const struct iwarp *conn, const struct cursor *at)
+{
+    const struct soft_wr *wr = due_request(conn, at);
+
+    return wr && !soft_is_local(wr);
 }
 
 static bool has_work(const struct iwarp *conn, const struct cursor *at)
@@ -327,14 +346,32 @@ static struct batch *new_batch(const struct iwarp *conn)
     return &batch;
 }
 
-static void fail_request(struct iwarp *conn)
+static void fail_request(struct iwarp *conn, enum soft_status status)
 {
     const struct soft_queue *queue = &conn->qp->sq;
 
     while (queue->head < conn->sent.request)
         soft->complete_send(conn->qp, SOFT_WR_FLUSH_ERR);
-    bool cannot_read = soft_queue_at(queue, queue->head)->opcode == SOFT_READ && !conn->terms.ord;
-    soft->complete_send(conn->qp, cannot_read ? SOFT_LOC_QP_OP_ERR : SOFT_LOC_PROT_ERR);
+    soft->complete_send(conn->qp, status);
+    iwarp_terminate(conn, FAULT_LOCAL, NULL);
+}
+
+/* Binds and invalidations go between batches: they need the domain, and cannot be taken back. */
+static void execute_local(struct iwarp *conn)
+{
+    struct soft_wr *wr;
+
+    while (conn->fd >= 0 && !conn->unsent && (wr = due_request(conn, &conn->sent)) &&
+           soft_is_local(wr)) {
+        enum soft_status status = soft->execute_local(conn->qp, wr);
+
+        if (status) {
+            fail_request(conn, status);
+        } else {
+            conn->sent.request++;
+            iwarp_retire(conn);
+        }
+    }
 }
 
 /* Returns what the socket took, or a negative errno. Sets *full if it would not take it all. */
@@ -351,11 +388,14 @@ static ssize_t send_batch(struct iwarp *conn, bool *full)
     *full = taken < (ssize_t)batch->size;
     iwarp_retire(conn);
     /* The frames before a fault go out first, and it comes up again as the first of a batch. */
-    if (fault && !batch->size) {
-        if (fault == FAULT_LOCAL)
-            fail_request(conn);
+    if (fault == FAULT_LOCAL && !batch->size) {
+        bool reads = soft_queue_at(&conn->qp->sq, conn->sent.request)->opcode == SOFT_READ;
+
+        fail_request(conn, reads && !conn->terms.ord ? SOFT_LOC_QP_OP_ERR : SOFT_LOC_PROT_ERR);
+    } else if (fault && !batch->size) {
         iwarp_terminate(conn, fault, NULL);
     }
+    execute_local(conn);
     return taken;
 }
 
@@ -364,12 +404,14 @@ bool iwarp_transmit(struct iwarp *conn)
     bool worked = false, full = false;
     ssize_t taken = 0;
 
+    execute_local(conn);
     if (conn->fd < 0 || !(conn->heard || conn->terms.initiator))
         return false;
     if (conn->unsent) {
         worked = (taken = put_unsent(conn)) > 0;
         full = conn->unsent != NULL;
         iwarp_retire(conn);
+        execute_local(conn);
     }
     for (int i = 0; i < BATCHES_PER_CALL && !full && conn->fd >= 0 && has_work(conn, &conn->sent);
          i++)
