@@ -2,6 +2,8 @@
 
 import errno
 import functools
+import logging
+import re
 import socket
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,11 @@ from rdmacm_core.errors import ConfigError, Unreachable
 
 NAME_TIMEOUT = 10.0
 """Seconds that a call with no timeout of its own waits for a host name."""
+
+_NAME = re.compile(r"[\w.-]+")
+# The resolver reads such a name as C would: 127.0.0.010 is 127.0.0.8, and 10.1.2 is 10.1.0.2.
+_NUMERIC_NAME = re.compile(r"(.*\.)?(\d+|0x[0-9a-f]+)\.?", re.IGNORECASE)
+_VARIABLE = re.compile(r"[${<]|%\w+%")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +44,12 @@ class Address:
 
     @property
     def is_wildcard(self) -> bool:
+        """True for 0.0.0.0 and ::."""
         return self.packed in (bytes(4), bytes(16))
 
     @property
     def is_loopback(self) -> bool:
+        """True for 127.0.0.0/8 and ::1."""
         packed = self.packed
         return packed[0] == 127 if len(packed) == 4 else packed == bytes(15) + b"\1"
 
@@ -70,34 +79,44 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """Read `host`, `host:port` or `[v6%zone]:port`. A missing port is 0."""
+        """Read `host`, `host:port` or `[v6%zone]:port`, or raise `ConfigError`.
+
+        A port that is missing or `*` is 0, and a host that is missing or `*` is the wildcard.
+        """
         text = text.strip()
+        _refuse_template_or_list(text)
         if text.startswith("["):
             host, bracket, rest = text[1:].partition("]")
             if not bracket or rest[:1] not in ("", ":") or _parse_ip(host)[0] != socket.AF_INET6:
                 raise ConfigError(f"{text!r} is not an IPv6 address such as [2001:db8::1]:7471")
             port = rest[1:]
         elif text.count(":") > 1:
-            if _parse_ip(text)[0] != socket.AF_INET6:
-                raise ConfigError(f"{text!r} is not host:port; an IPv6 address goes in brackets")
+            _check_bare_ipv6(text)
             host, port = text, ""
         else:
             host, _, port = (part.strip() for part in text.partition(":"))
+        port = "" if port == "*" else port
         if port and not (port.isascii() and port.isdigit() and len(port) < 6):
             raise ConfigError(f"the port in {text!r} must be a number from 0 to 65535")
         return cls.checked(host, int(port or 0))
 
     @classmethod
     def checked(cls, host: str, port: int) -> "Address":
-        """Validate a host and port from a user. An empty host is the IPv4 wildcard."""
+        """Return the address of a host and a port that a user gave, or raise `ConfigError`.
+
+        A host that is empty or `*` is the IPv4 wildcard.
+        """
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise ConfigError(f"port {port!r} of {host!r} must be a number from 0 to 65535")
         if not isinstance(host, str) or not host.isprintable() or set(host) & set(" /?#@[]"):
             raise ConfigError(f"{host!r} is neither an IP address nor a host name")
+        host = "0.0.0.0" if host in ("", "*") else host
         family, packed = _parse_ip(host)
         if family == socket.AF_INET6:
             host = socket.inet_ntop(family, packed) + "".join(host.partition("%")[1:])
-        address = cls(host or "0.0.0.0", port)
+        elif family == socket.AF_UNSPEC:
+            _check_name(host)
+        address = cls(host, port)
         if address.is_link_local and not host.partition("%")[2]:
             raise ConfigError(
                 f"link-local address {host} needs a zone: add the interface, "
@@ -106,6 +125,7 @@ class Address:
         return address
 
     def with_port(self, port: int) -> "Address":
+        """The same host, with another port."""
         return Address(self.host, port, self.transport, self.opaque)
 
     def on(self, transport: str | None) -> "Address":
@@ -129,14 +149,89 @@ def is_name(address: Address) -> bool:
 
 
 def look_up(address: Address, family: int = socket.AF_UNSPEC) -> list[Address]:
-    """The IP addresses of a host name. This blocks and cannot be interrupted."""
+    """The usable IP addresses of a host name. This blocks and cannot be interrupted."""
     try:
         found = socket.getaddrinfo(address.host, address.port, family, socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise Unreachable(
             f"cannot resolve the name {address.host!r}: {error}", errno.EHOSTUNREACH
         ) from error
-    return list(dict.fromkeys(Address.from_sockaddr(entry[4]) for entry in found))
+    flaws = {each: _flaw(each) for each in (Address.from_sockaddr(entry[4]) for entry in found)}
+    if usable := [each for each, flaw in flaws.items() if not flaw]:
+        return usable
+    causes = "; ".join(f"{each.host} {flaw}" for each, flaw in flaws.items())
+    raise Unreachable(f"the name {address.host!r} has no usable address: {causes}")
+
+
+def look_up_local(address: Address, family: int = socket.AF_UNSPEC) -> list[Address]:
+    """Like `look_up`, with those first that an interface of this host has."""
+    # The others stay, since a soft subnet has addresses that no interface does.
+    return sorted(look_up(address, family), key=_can_bind, reverse=True)
+
+
+def look_up_listening(address: Address) -> list[Address]:
+    """Like `look_up_local`, with a warning if the name leads only to loopback by surprise."""
+    found = look_up_local(address)
+    by_design = re.search("localhost|loopback", address.host, re.IGNORECASE)
+    if not by_design and all(each.is_loopback for each in found):
+        logging.getLogger("rdmacm.address").warning(
+            "%r is the loopback address %s on this host, so no other machine can connect; "
+            "listen on *:%d or on an interface's address, or correct /etc/hosts",
+            *(address.host, found[0].host, address.port),
+        )
+    return found
+
+
+def _flaw(address: Address) -> str:
+    if address.is_link_local and "%" not in address.host:
+        return f"is link-local and needs a zone, as in [{address.host}%eth0]:{address.port}"
+    if address.host == "::1" and not _can_bind(address):
+        return "is not on this host's loopback interface"
+    return ""
+
+
+def _can_bind(address: Address) -> bool:
+    try:
+        with socket.socket(address.family, socket.SOCK_DGRAM) as probe:
+            probe.bind(address.with_port(0).sockaddr)
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+    return True
+
+
+def _refuse_template_or_list(text: str) -> None:
+    if _VARIABLE.search(text):
+        raise ConfigError(f"{text!r} holds a variable that nothing has expanded")
+    if "," in text:
+        raise ConfigError(f"{text!r} has a comma; give several addresses as a list of host:port")
+
+
+def _check_name(host: str) -> None:
+    _refuse_template_or_list(host)
+    if host.isascii() and not _NAME.fullmatch(host):
+        raise ConfigError(f"{host!r} is neither an IP address nor a host name")
+    if _NUMERIC_NAME.fullmatch(host) and host != "0":  # A lone 0 is an idiom for the wildcard.
+        raise ConfigError(
+            f"{host!r} is not an IPv4 address, which is four numbers from 0 to 255 with no "
+            "leading zeros"
+        )
+
+
+def _check_bare_ipv6(text: str) -> None:
+    """Refuse IPv6 without brackets, unless it is valid and its last group looks like no port."""
+    host, _, last = text.rpartition(":")
+    family, packed = _parse_ip(host)
+    is_valid = _parse_ip(text)[0] == socket.AF_INET6 and "%" not in host
+    if family == socket.AF_INET6 and last.isascii() and last.isdigit():
+        is_multicast = packed[0] == 0xFF
+        if not is_valid:
+            raise ConfigError(f"{text!r} needs brackets, as in [{host}]:{last}")
+        if host == "::1" or (int(last) >= 1024 and not is_multicast):
+            raise ConfigError(
+                f"{text!r} is ambiguous without brackets: write [{host}]:{last} or [{text}]"
+            )
+    if not is_valid:
+        raise ConfigError(f"{text!r} is not host:port; an IPv6 address goes in brackets")
 
 
 @functools.lru_cache(maxsize=1024)

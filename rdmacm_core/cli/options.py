@@ -4,7 +4,7 @@ from typing import Any
 
 from rdmacm_core import Address, CmId, ConfigError, EventChannel
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.transport.settings import parse_duration, parse_size
+from rdmacm_core.transport.units import parse_duration, parse_size
 
 
 def size_option(name: str, value: str, least: int, most: int) -> int:

@@ -1,14 +1,19 @@
 """Reads a TOML, YAML or JSON file into plain tables, however an editor saved it."""
 
-import codecs
+import io
+import json
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.settings import quoted
+from rdmacm_core.transport.settings import quoted, tidy_key
+
+log = logging.getLogger("rdmacm.config")
 
 MAX_FILE_SIZE = 1 << 20
+_NEEDS_QUOTES = '; text goes in straight quotes, as in "2s"'
 
 
 def read_document(path: str) -> Any:
@@ -31,16 +36,13 @@ def read_document(path: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ConfigError("it holds NUL bytes; save the file as UTF-8")
     # No-break spaces come with text that is pasted from a web page.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return io.StringIO(text, newline=None).read().replace("\xa0", " ")
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -59,17 +61,18 @@ def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = '; text goes in straight quotes, as in "2s"' if "value" in str(error) else ""
+        is_in_value = str(error).startswith(("Invalid value", "Expected newline", "Unclosed"))
+        hint = _NEEDS_QUOTES if is_in_value else ""
         raise ConfigError(f"not valid TOML: {error}{hint}") from None
 
 
 def _parse_json(text: str) -> Any:
-    import json
-
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"not valid JSON: {error}") from None
+        after_comma = text[: error.pos].rstrip().endswith(",") and text[error.pos :][:1] in "]}"
+        hint = "; remove the comma after the last item" if after_comma else _NEEDS_QUOTES
+        raise ConfigError(f"not valid JSON: {error}{hint}") from None
 
 
 def _parse_yaml(text: str) -> Any:
@@ -81,6 +84,7 @@ def _parse_yaml(text: str) -> Any:
         def compose_mapping_node(self, anchor: Any) -> Any:
             node = super().compose_mapping_node(anchor)
             _unique((key.value, None) for key, _ in node.value if isinstance(key.value, str))
+            node.value = [pair for pair in node.value if not _is_blank_allow_list(*pair)]
             return node
 
     Loader.yaml_implicit_resolvers = {
@@ -95,6 +99,17 @@ def _parse_yaml(text: str) -> Any:
         raise ConfigError(f"not valid YAML: {error.problem}{place}") from None
     except (yaml.YAMLError, KeyError, AttributeError) as error:  # The last two: a misused tag.
         raise ConfigError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _is_blank_allow_list(key: Any, value: Any) -> bool:
+    """With its items commented out it is null, which would undo a list and let everyone in."""
+    if tidy_key(key.value) != "allow" or value.value != "" or not value.tag.endswith(":null"):
+        return False
+    log.warning(
+        "the allow at line %d has no items and is ignored; write [] for nobody, or null for all",
+        key.start_mark.line + 1,
+    )
+    return True
 
 
 _PARSERS = {".toml": _parse_toml, ".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json}

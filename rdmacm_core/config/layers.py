@@ -1,5 +1,6 @@
 """Stacks settings from several places, and remembers where each was written."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -7,7 +8,14 @@ from rdmacm_core.address import Address
 from rdmacm_core.config.urls import Query, is_socket_address, parse_target
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
-from rdmacm_core.transport.settings import BadSettings, Settings, quoted, tidy_key
+from rdmacm_core.transport.settings import (
+    BadSettings,
+    Settings,
+    from_json,
+    quoted,
+    split_list,
+    tidy_key,
+)
 
 _Model = TypeVar("_Model", bound=Settings)
 
@@ -26,7 +34,7 @@ class Layers:
             if layer.get("address") is not None:
                 layer = _expand_address(layer)
         except BadSettings as error:
-            raise ConfigError(error.describe({"": origin})) from None
+            raise ConfigError(error.describe({"": origin})) if origin else error from None
         self._stack(layer)
         self.origins |= dict.fromkeys(layer, origin)
 
@@ -69,6 +77,7 @@ def _flatten(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _table(name: str, value: object) -> Iterable[tuple[Any, Any]]:
+    value = from_json(value)
     if isinstance(value, Settings):
         return _given(value)
     if isinstance(value, Mapping):
@@ -92,13 +101,21 @@ def _expand_address(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_addresses(value: Any) -> tuple[tuple[Address, ...], Query]:
+    text = value = from_json(value)
     if isinstance(value, str) and "://" not in value and "?" not in value:
-        value = value.split(",")
+        value = split_list(value)
+    elif isinstance(value, str):
+        value = re.split(r",(?=\s*[\w-]+://)", value)  # A query has commas of its own.
     elif is_socket_address(value) or not isinstance(value, list | tuple):
         value = [value]
     try:
         parsed = [parse_target(each) for each in value]
     except ConfigError as error:
         raise BadSettings({"address": str(error)}) from None
+    if isinstance(text, str) and parsed[-1][0].port:
+        for written, (address, _) in zip(value, parsed, strict=True):
+            if not address.port and not address.opaque and not re.search(r":[0*]\s*$", written):
+                problem = f"{address.host} has no port in {quoted(text)}; give each host its own"
+                raise BadSettings({"address": problem})
     unique = {(address, address.transport): address for address, _ in parsed}
     return tuple(unique.values()), list(dict.fromkeys(pair for _, some in parsed for pair in some))

@@ -2,17 +2,21 @@
 
 import ipaddress
 from collections.abc import Mapping
+from contextlib import suppress
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     PlainSerializer,
     PlainValidator,
+    TypeAdapter,
     WithJsonSchema,
 )
+from pydantic_core import core_schema
 
 from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
@@ -21,20 +25,25 @@ from rdmacm_core.config.urls import parse_target, transport_name
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
+    BadKey,
     BadSettings,
-    Duration,
     Settings,
-    Size,
     TransportSettings,
     quoted,
+    split_list,
     tidy_key,
     unknown_key,
 )
+from rdmacm_core.transport.units import Duration, Size
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def _source(value: object) -> Address:
+    # A source seldom has a port, so IPv6 without brackets is taken whole.
+    with suppress(ValueError):
+        if isinstance(value, str) and int(ipaddress.IPv6Address(value)) >> 32:
+            value = f"[{value}]"
     address, query = parse_target(value)
     if query:
         raise ConfigError("must be an address with no query")
@@ -50,8 +59,7 @@ def _transports(names: tuple[str, ...]) -> tuple[str, ...]:
 def _networks(value: Any) -> tuple[Network, ...] | None:
     if value is None:
         return None
-    if isinstance(value, str):
-        value = value.split(",")
+    value = split_list(value)
     return tuple(map(_network, value if isinstance(value, list | tuple) else [value]))
 
 
@@ -73,12 +81,13 @@ def _texts(values: tuple[object, ...] | None) -> list[str] | None:
 _AS_TEXTS = PlainSerializer(_texts)
 _TEXT_OR_TEXTS = WithJsonSchema({"type": ["string", "array", "null"], "items": {"type": "string"}})
 # `Layers` has parsed these already, since a URL may set other fields too.
-_Addresses = Annotated[
-    tuple[Address, ...],
-    PlainValidator(lambda parsed: tuple(parsed or ())),
-    _AS_TEXTS,
-    _TEXT_OR_TEXTS,
-]
+if TYPE_CHECKING:
+    _Addresses = tuple[Address, ...]
+else:
+    # Any, because pydantic-settings demands JSON of a variable for a tuple.
+    _Addresses = Annotated[
+        Any, PlainValidator(lambda parsed: tuple(parsed or ())), _AS_TEXTS, _TEXT_OR_TEXTS
+    ]
 _Source = Annotated[
     Address, PlainValidator(_source), PlainSerializer(str), WithJsonSchema({"type": "string"})
 ]
@@ -86,10 +95,26 @@ _Source = Annotated[
 _Networks = Annotated[Any, PlainValidator(_networks), _AS_TEXTS, _TEXT_OR_TEXTS]
 
 
-class EndpointConfig(Settings):
-    """The settings of a listener or a connection, with a table for each transport."""
+class _Table(NamedTuple):
+    transport: str
+    values: dict[str, Any]
 
-    model_config = ConfigDict(extra="allow")
+
+def _check_table(table: _Table | BadKey) -> TransportSettings:
+    if isinstance(table, BadKey):
+        raise table
+    return TypeAdapter(registry.plugin(table.transport).settings).validate_python(table.values)
+
+
+class EndpointConfig(Settings):
+    """The settings of a listener or a connection, with a table for each transport.
+
+    It is a frozen pydantic model, whose constructor raises `ConfigError` with a line for each
+    mistake. A subclass may add fields. As a field of another model, it also takes a URL.
+    """
+
+    model_config = ConfigDict(extra="allow", populate_by_name=True)
+    __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_check_table)]]
 
     address: _Addresses = ()
     """Where to listen or connect: host:port or a URL, or a list for a host with several NICs."""
@@ -145,17 +170,6 @@ class EndpointConfig(Settings):
     allow: _Networks = None
     """The networks whose peers a listener takes, such as "10.0.0.0/8". By default, all."""
 
-    def __init__(self, /, **settings: Any) -> None:
-        layers = Layers()
-        layers.add(settings)
-        own, tables, problems = _sort_keys(layers.values)
-        try:
-            super().__init__(**own, **_check_tables(tables, problems))
-        except BadSettings as error:
-            problems |= error.problems
-        if problems := problems or self._conflicts():
-            raise BadSettings(problems)
-
     @classmethod
     def from_env(cls) -> Self:
         """Return the config that the `RDMACM_*` variables give, with no file.
@@ -177,25 +191,14 @@ class EndpointConfig(Settings):
         layers.add(settings)
         return layers.build(type(self))
 
-    def _conflicts(self) -> dict[str, str]:
-        for address in self.address:
-            if address.transport and address.transport not in (self.transports or ()):
-                return {"transports": f"must include {address.transport!r}, for {address}"}
-        for name, table in self.settings.items():
-            if self.backend and name in (self.transports or ()):
-                try:
-                    table.check_backend(name, self.backend)
-                except ConfigError as error:
-                    return {"backend": str(error)}
-        return {}
-
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """One whose `transport` is set is meant for that transport alone."""
+        """Where to listen or connect. One whose `transport` is set is for that one alone."""
         return self.address
 
     @property
     def source_address(self) -> Address | None:
+        """The local address to connect from, if one was given."""
         return self.source
 
     @property
@@ -204,7 +207,9 @@ class EndpointConfig(Settings):
         return MappingProxyType(self.__pydantic_extra__ or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in registry.names():
+        if name.startswith("_"):
+            return super().__getattr__(name)  # type: ignore[misc]
+        if name not in registry.names():
             raise AttributeError(f"EndpointConfig has no setting or transport {name!r}")
         return self.settings.get(name) or registry.plugin(name).settings()
 
@@ -212,36 +217,53 @@ class EndpointConfig(Settings):
         given = self.model_dump(mode="json", exclude_unset=True)
         return list(given.items())
 
-
-def _sort_keys(
-    values: Mapping[str, Any],
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[str, str]]:
-    """Split flat keys into the endpoint's own, each transport's, and the unknown."""
-    own: dict[str, Any] = {}
-    tables: dict[str, dict[str, Any]] = {}
-    problems: dict[str, str] = {}
-    fields = EndpointConfig.model_fields
-    transports = {tidy_key(name): name for name in registry.names()}
-    for key, value in values.items():
-        table, _, name = key.partition(".")
-        if key in fields:
-            own[key] = value
-        elif table in transports:
-            tables.setdefault(transports[table], {})[name] = value
+    @classmethod
+    def _arrange(cls, given: Any) -> dict[str, Any]:
+        """A URL stands for its address, and flat keys such as "roce.tos" go into their tables."""
+        layers = Layers()
+        if isinstance(given, EndpointConfig):
+            layers.add_checked(given)
         else:
-            problems[key] = unknown_key(table, [*fields, *transports])
-    return own, tables, problems
+            layers.add(given if isinstance(given, Mapping) else {"address": given})
+        fields = {tidy_key(name): name for name in cls.model_fields}
+        aliases = {tidy_key(each.alias or name): name for name, each in cls.model_fields.items()}
+        tables = {tidy_key(name): name for name in registry.names()}
+        arranged: dict[str, Any] = {}
+        for key, value in layers.values.items():
+            head, _, rest = key.partition(".")
+            if field := fields.get(key) or aliases.get(key):
+                arranged[field] = value
+            elif name := tables.get(head):
+                arranged.setdefault(name, _Table(name, {})).values[rest] = value
+            else:
+                arranged[key] = BadKey(unknown_key(head, [*fields, *tables]))
+        return arranged
 
+    def _check_together(self) -> None:
+        for address in self.address:
+            if address.transport and address.transport not in (self.transports or ()):
+                problem = f"must include {address.transport!r}, for {address}"
+                raise BadSettings({"transports": problem})
+        for name, table in self.settings.items():
+            if self.backend and name in (self.transports or ()):
+                try:
+                    table.check_backend(name, self.backend)
+                except ConfigError as error:
+                    raise BadSettings({"backend": str(error)}) from None
 
-def _check_tables(
-    tables: Mapping[str, Mapping[str, Any]], problems: dict[str, str]
-) -> dict[str, TransportSettings]:
-    checked = {}
-    for name, table in tables.items():
-        try:
-            checked[name] = registry.plugin(name).settings(**table)
-        except BadSettings as error:
-            problems |= {f"{name}.{key}".rstrip("."): text for key, text in error.problems.items()}
-        except ConfigError as error:
-            problems[name] = str(error)
-    return checked
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        result = handler(schema)
+        definition = handler.resolve_ref_schema(result)
+        tables = {
+            plugin.name: core_schema.typed_dict_field(TypeAdapter(plugin.settings).core_schema)
+            for plugin in registry.plugins()
+        }
+        properties = definition["properties"]
+        properties |= handler(core_schema.typed_dict_schema(tables))["properties"] | properties
+        with suppress(KeyError):  # A subclass may have narrowed the field.
+            properties["transports"]["anyOf"][0]["items"] = {"enum": list(tables)}
+        definition["additionalProperties"] = False
+        if handler.mode == "validation":
+            definition["type"] = ["object", "string"]
+        return result

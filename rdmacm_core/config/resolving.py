@@ -36,10 +36,10 @@ def resolve(
     target: Target, config: EndpointConfig | None, overrides: Mapping[str, Any]
 ) -> EndpointConfig:
     """Keywords override the target, which overrides the config. A repeat costs a look-up."""
-    if config is None and not overrides and type(target) is EndpointConfig:
+    if config is None and not overrides and isinstance(target, EndpointConfig):
         return target
     try:
-        where = id(target) if type(target) is EndpointConfig else _key(target)
+        where = id(target) if isinstance(target, EndpointConfig) else _key(target)
         key = (where, id(config), _key(dict(overrides)) if overrides else None)
     except (_Uncacheable, RecursionError):
         return _resolve(target, config, overrides)
@@ -84,4 +84,9 @@ def _resolve(
     elif target is not None:
         layers.add({"address": target}, quoted(target) if isinstance(target, str) else "")
     layers.add(overrides)
-    return layers.build(EndpointConfig)
+    # A subclass has fields and defaults of its own.
+    model = EndpointConfig
+    for given in (config, target):
+        if isinstance(given, model):
+            model = type(given)
+    return layers.build(model)

@@ -2,28 +2,19 @@
 
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from rdmacm_core.config.files import FORMAT_VERSION
 from rdmacm_core.config.model import EndpointConfig
-from rdmacm_core.transport.registry import registry
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
 def file_schema() -> dict[str, Any]:
     """It describes the tidy way to write a file. `load_config` forgives more."""
-    plugins = registry.plugins()
-    models: list[type[BaseModel]] = [EndpointConfig, *(plugin.settings for plugin in plugins)]
-    references, shared = models_json_schema([(model, "validation") for model in models])
+    references, shared = models_json_schema([(EndpointConfig, "validation")])
     endpoint = references[EndpointConfig, "validation"]
-    definition = shared["$defs"][endpoint["$ref"].rpartition("/")[2]]
-    definition["additionalProperties"] = False
-    properties = definition["properties"]
-    properties["transports"]["anyOf"][0]["items"] = {"enum": [plugin.name for plugin in plugins]}
-    for plugin in plugins:
-        properties.setdefault(plugin.name, references[plugin.settings, "validation"])
+    shared["$defs"]["EndpointConfig"]["type"] = "object"  # In a file, a URL is no endpoint.
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "rdmacm config file",

@@ -51,8 +51,8 @@ def _scheme(text: str) -> str | None:
 
 def _parse_url(url: str) -> tuple[Address, Query]:
     if not url:
-        raise ConfigError("the address is empty; '0.0.0.0:PORT' listens on every interface")
-    if not "".join(url.split(" ")).replace("\xa0", "").replace("\t", "").isprintable():
+        raise ConfigError("the address is empty; '*:PORT' listens on every interface")
+    if not re.sub("[\t\xa0]", "", url).isprintable():
         raise ConfigError(f"{quoted(url)} holds a character that cannot be printed")
     location, _, query = url.partition("?")
     scheme, separator, rest = location.partition("://")
@@ -74,7 +74,7 @@ def _parse_own(name: str, text: str) -> Address | None:
 
 
 def _parse_host_and_port(text: str) -> Address:
-    text = text.strip().removesuffix("/")
+    text = re.sub(r"(?<=[\w\]]),$|/$", "", text.strip())
     if "/" in text:
         raise ConfigError(f"{quoted(text)} is not host:port, as in rdma://storage-1:7471")
     if text.isdigit():

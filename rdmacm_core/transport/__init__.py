@@ -17,7 +17,8 @@ from rdmacm_core.transport.interfaces import interface_addresses, route_source
 from rdmacm_core.transport.ports import PortLease, PortTable
 from rdmacm_core.transport.registry import register_plugin, unregister_plugin
 from rdmacm_core.transport.reports import DeviceInfo, Finding, GidInfo, PortInfo
-from rdmacm_core.transport.settings import Duration, Size, TransportSettings
+from rdmacm_core.transport.settings import TransportSettings
+from rdmacm_core.transport.units import Duration, Size
 from rdmacm_core.verbs import Capabilities
 
 __all__ = [

@@ -1,51 +1,31 @@
-"""The base of every settings model, and the field types that people write by hand.
+"""The base of every settings model.
 
 Settings arrive as text from URLs and the environment, so every field also reads its own text form.
+Inside another model, pydantic reports a mistake with its location. Only the constructor and
+`model_validate` turn that into `ConfigError`.
 """
 
 import difflib
+import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from datetime import timedelta
-from fractions import Fraction
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
-    Field,
-    GetJsonSchemaHandler,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from rdmacm_core.errors import ConfigError
 
-_QUANTITY = re.compile(r"([+-]?(?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d\d?)?)\s*(\D*)")
-_SECONDS = {
-    name: Fraction(seconds)
-    for names, seconds in (
-        ("us μs usec microsecond microseconds", "1e-6"),
-        ("ms msec millisecond milliseconds", "1e-3"),
-        ("s sec secs second seconds", "1"),
-        ("m min mins minute minutes", "60"),
-        ("h hr hour hours", "3600"),
-        ("d day days", "86400"),
-    )
-    for name in names.split()
-}
-_BYTES = dict.fromkeys(("b", "byte", "bytes"), 1) | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
-}
-# poll() counts milliseconds in 31 bits, which is a little under 25 days.
-_LONGEST_DURATION = 24 * 86400
 _NOTHING = ("", "none", "null")
 
 _repr = reprlib.Repr()
@@ -53,59 +33,6 @@ _repr.maxstring = _repr.maxother = 120
 _repr.maxlevel = 2
 quoted = _repr.repr
 """A value for a message: escaped, and of bounded length."""
-
-
-def _quantity(text: str, units: Mapping[str, Fraction | int]) -> Fraction | None:
-    match = _QUANTITY.fullmatch(text.strip().casefold())
-    if not match or (match[2] and match[2] not in units):
-        return None
-    return Fraction(match[1].replace("_", "")) * units.get(match[2], 1)
-
-
-def parse_duration(value: Any) -> Any:
-    """Turn text or a timedelta into seconds. Anything else is left for pydantic to check."""
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if not isinstance(value, str):
-        return value
-    if (seconds := _quantity(value, _SECONDS)) is None:
-        raise ConfigError("must be a duration such as 1.5, '2s' or '250 ms' (us, ms, s, min, h, d)")
-    return float(seconds)
-
-
-def parse_size(value: Any) -> Any:
-    """Turn text into bytes. Anything else is left for pydantic to check."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if (size := _quantity(text, _BYTES)) is None:
-        if _quantity(text + "b", _BYTES) is not None:
-            number, prefix = text[:-1].strip(), text[-1].upper()
-            raise ConfigError(f"is ambiguous: write '{number} {prefix}iB' or '{number} {prefix}B'")
-        raise ConfigError("must be a size such as 4096, '64 KiB' or '1 GB'")
-    # In "1.000" the point may be a thousands separator.
-    if size.denominator != 1 or re.fullmatch(r"\d+\.000", text):
-        raise ConfigError("must be a whole number of bytes, with no separators")
-    return int(size)
-
-
-@dataclass(frozen=True)
-class _OrText:
-    """Tells the JSON Schema that a number may be written with a unit."""
-
-    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
-        return {"anyOf": [handler(schema), {"type": "string", "pattern": r"^\s*[0-9.]"}]}
-
-
-Duration = Annotated[
-    float,
-    Field(ge=0, le=_LONGEST_DURATION, allow_inf_nan=False),
-    BeforeValidator(parse_duration),
-    _OrText(),
-]
-"""Seconds, or text such as "2s" or "250 ms"."""
-Size = Annotated[int, Field(ge=0), BeforeValidator(parse_size), _OrText()]
-"""Bytes, or text such as "64 KiB"."""
 
 
 def tidy_key(key: object) -> str:
@@ -138,6 +65,32 @@ class BadSettings(ConfigError):
             lines.append(": ".join(part for part in (origin, name, text) if part))
         return "\n".join(lines)
 
+    def located(self, given: object) -> ValidationError:
+        """The same problems as pydantic reports them, each at its key."""
+        errors: list[Any] = [
+            {"type": "value_error", "loc": (key,), "input": given, "ctx": {"error": BadKey(text)}}
+            for key, text in self.problems.items()
+        ]
+        return ValidationError.from_exception_data("settings", errors)
+
+
+class BadKey(ConfigError):
+    """A problem that is complete as it stands, with no value to put before it."""
+
+
+def from_json(value: Any) -> Any:
+    """A table or a list that came as JSON, as it may in a variable. `[::1]:7471` is not JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", '["', "[ ", "[]", "[{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def split_list(value: Any) -> Any:
+    """The items of a list that came as JSON or with commas, of which the last may trail."""
+    value = from_json(value)
+    return value.strip().removesuffix(",").split(",") if isinstance(value, str) else value
+
 
 def _read_as(annotation: Any, value: Any) -> Any:
     """Undo what writing does to a value: spaces, letter case, quotes, commas for a list."""
@@ -151,7 +104,7 @@ def _read_as(annotation: Any, value: Any) -> Any:
         return _read_as(others[0], value) if len(others) == 1 else value
     if origin is tuple and arguments[1:] == (...,):
         if isinstance(value, str):
-            value = [] if value.strip().lower() in _NOTHING else value.split(",")
+            value = [] if value.strip().lower() in _NOTHING else split_list(value)
         if isinstance(value, set | frozenset):
             raise ConfigError("must be a list, since a set has no order")
         if isinstance(value, list | tuple):
@@ -178,47 +131,103 @@ class Settings(BaseModel):
     )
 
     def __init__(self, /, **values: Any) -> None:
-        names = {name.lower(): name for name in type(self).model_fields}
-        tidied: dict[str, Any] = {}
-        for key, value in values.items():
-            name = names.get(tidy_key(key), key)
-            if name in tidied:
-                raise BadSettings({name: "is given twice"})
-            tidied[name] = value
-        try:
-            super().__init__(**tidied)
-        except ValidationError as error:
-            raise BadSettings(dict(map(self._explain, error.errors()))) from None
+        with _as_config_error():
+            super().__init__(**values)
+
+    # Or pydantic would call it for a nested value, and the error's location would be lost.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def model_validate(cls, obj: Any, **options: Any) -> Self:
-        if isinstance(obj, cls):
-            return obj
-        if not isinstance(obj, Mapping):
-            raise BadSettings({"": f"must be a table of settings, not {quoted(obj)}"})
-        return cls(**{str(key): value for key, value in obj.items()})
+        """Return the settings that a mapping gives, or raise `ConfigError`."""
+        with _as_config_error():
+            return super().model_validate(obj, **options)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier version lacks the fields that were added since."""
+        stored = state["__dict__"]
+        defaults = {
+            name: field.get_default(call_default_factory=True)
+            for name, field in type(self).model_fields.items()
+            if name not in stored and not field.is_required()
+        }
+        super().__setstate__(state | {"__dict__": stored | defaults})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _validate(cls, given: Any, handler: Any) -> Any:
+        if isinstance(given, cls):
+            return handler(given)
+        try:
+            settings = handler(cls._arrange(from_json(given)))
+            settings._check_together()
+        except BadSettings as error:
+            raise error.located(given) from None
+        except ValidationError as error:
+            raise cls._with_known_keys(error) from None
+        return settings
+
+    @classmethod
+    def _arrange(cls, given: Any) -> dict[str, Any]:
+        """What was given, under the fields' own names."""
+        if not isinstance(given, Mapping):
+            raise BadKey(f"must be a table of settings, not {quoted(given)}")
+        names = {name.lower(): name for name in cls.model_fields}
+        arranged: dict[str, Any] = {}
+        for key, value in given.items():
+            name = names.get(tidy_key(key), str(key))
+            if name in arranged:
+                raise BadSettings({name: "is given twice"})
+            arranged[name] = value
+        return arranged
+
+    @classmethod
+    def _with_known_keys(cls, error: ValidationError) -> ValidationError:
+        """Add to pydantic's "extra inputs are not permitted" which keys would be."""
+        errors: list[Any] = error.errors()
+        if not any(each["type"] == "extra_forbidden" for each in errors):
+            return error
+        for each in errors:
+            if each["type"] == "extra_forbidden":
+                advice = BadKey(unknown_key(each["loc"][-1], cls.model_fields))
+                each |= {"type": "value_error", "ctx": {"error": advice}}
+            else:
+                each["type"] = PydanticCustomError(each["type"], each["msg"], each.get("ctx"))
+        return ValidationError.from_exception_data(error.title, errors)
+
+    def _check_together(self) -> None:
+        """Raise `BadSettings` for fields that are each right and do not fit each other."""
 
     @field_validator("*", mode="before")
     @classmethod
     def _read_text(cls, value: Any, info: ValidationInfo) -> Any:
         return _read_as(cls.model_fields[str(info.field_name)].annotation, value)
 
-    @classmethod
-    def _explain(cls, error: Any) -> tuple[str, str]:
-        key = ".".join(part for part in error["loc"] if isinstance(part, str))
-        if error["type"] == "extra_forbidden":
-            return key, unknown_key(key, cls.model_fields)
-        if error["type"] == "missing":
-            return key, "is required"
-        text = re.sub(r"^Value error, |, unable to .*", "", error["msg"])
-        if text.startswith("Input should "):
-            text = "must " + text.removeprefix("Input should ").replace("tuple", "list")
-        is_predicate = key and text.startswith(("must ", "is "))
-        return key, f"{quoted(error['input'])} {text}" if is_predicate else text
+
+@contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise BadSettings(dict(map(_explain, error.errors()))) from None
+
+
+def _explain(error: Any) -> tuple[str, str]:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    value, cause = quoted(error["input"]), error.get("ctx", {}).get("error")
+    if error["type"] == "missing":
+        return key, "is required"
+    if not isinstance(cause, Exception):
+        return key, f"{value} is not valid. {error['msg']}"
+    is_predicate = not isinstance(cause, BadKey) and str(cause).startswith(("must ", "is "))
+    return key, f"{value} {cause}" if key and is_predicate else str(cause)
 
 
 class TransportSettings(Settings):
-    """The settings of one transport."""
+    """The settings of one transport: a frozen pydantic model, with a default for every field.
+
+    Its fields also read their text forms. Bad input and unknown keys raise `ConfigError`.
+    """
 
     # A field's docstring becomes its description in the schema.
 

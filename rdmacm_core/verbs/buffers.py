@@ -14,6 +14,8 @@ BufferLike = Any
 
 _ffi = _cffi_backend.FFI()
 _UINTPTR = _ffi.typeof("uintptr_t")
+# Sending references tells a peer nothing, and receiving into them crashes the interpreter.
+_OBJECTS = "the array holds Python objects; convert it to a plain dtype, or pickle it"
 _STRIDED = "the buffer is strided; make it contiguous first, as numpy.ascontiguousarray does"
 
 
@@ -26,7 +28,8 @@ def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
     """
     if type(buffer) is bytearray or (type(buffer) is bytes and not writable):
         return memoryview(buffer)
-    _refuse_objects(buffer.obj if type(buffer) is memoryview else buffer)
+    if getattr(getattr(buffer, "dtype", None), "hasobject", False):
+        raise InvalidArgument(_OBJECTS)
     try:
         view = _flatten(memoryview(buffer))
     except TypeError:
@@ -39,6 +42,8 @@ def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
         view = view_tensor(buffer)
     except BufferError:
         raise InvalidArgument(_STRIDED) from None
+    except InvalidArgument:
+        raise
     except ValueError as error:
         if not hasattr(buffer, "__array_interface__"):
             raise InvalidArgument(f"the buffer cannot be used: {error}") from error
@@ -48,24 +53,15 @@ def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
     return view
 
 
-def _refuse_objects(exporter: object, layout: str = "") -> None:
-    """Sending references tells a peer nothing, and receiving into them crashes the interpreter."""
-    # In a format, the names of fields stand between colons.
-    in_layout = "O" in layout and "O" in "".join(layout.split(":")[::2])
-    if in_layout or getattr(getattr(exporter, "dtype", None), "hasobject", False):
-        raise InvalidArgument(
-            "the array holds Python objects, which have no bytes to transfer; "
-            "convert it to a plain dtype, or pickle it"
-        )
-
-
 def _as_void(array: Any) -> Any:
     """The same memory with no dtype, for those that have no format: datetime64, bfloat16."""
     return array.view(f"V{array.itemsize}")
 
 
 def _flatten(view: memoryview) -> memoryview:
-    _refuse_objects(None, view.format)
+    # The names of a format's fields stand between colons.
+    if "O" in view.format and "O" in "".join(view.format.split(":")[::2]):
+        raise InvalidArgument(_OBJECTS)
     # Never hold an export of a memoryview: before 3.13, collecting a cycle with both crashes.
     if view.c_contiguous:
         return view.cast("B") if view.nbytes else memoryview(bytearray())

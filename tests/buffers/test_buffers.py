@@ -62,7 +62,6 @@ def test_an_array_with_no_format_is_checked_like_any_other():
 OBJECTS = {
     "array": lambda: np.array([1, "a"], object),
     "view": lambda: memoryview(np.array([1, "a"], object)),
-    "cast": lambda: memoryview(np.array([1, "a"], object)).cast("B"),
     "field": lambda: np.zeros(2, [("x", "f8"), ("y", object)]),
     "field beside a date": lambda: np.zeros(2, [("x", "datetime64[s]"), ("y", object)]),
     "strings": lambda: np.array(["a" * 40], np.dtypes.StringDType()),

@@ -1,6 +1,7 @@
 import codecs
 import json
 import os
+import pickle
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -181,3 +182,44 @@ def test_from_env_needs_no_file(monkeypatch, caplog):
     monkeypatch.setenv("RDMACM_LINGER", "soon")
     with pytest.raises(ConfigError, match="variable RDMACM_LINGER: linger: 'soon'"):
         EndpointConfig.from_env()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "defaults:\n  allow: [10.0.0.0/8]\nendpoints:\n  a:\n    allow:\n    #  - 10.1.0.0/16\n",
+        "endpoints:\n  b: &b {allow: [10.0.0.0/8]}\n  a:\n    <<: *b\n    Allow:\n",
+    ],
+)
+def test_an_allow_list_that_is_commented_out_opens_nothing(load, content, caplog):
+    assert load(content, "yaml")["a"].allow == (ip_network("10.0.0.0/8"),)
+    assert "line 5 has no items" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["yaml", "json"])
+def test_null_undoes_an_allow_list(load, suffix):
+    content = {"defaults": {"allow": ["10.0.0.0/8"]}, "endpoints": {"a": {"allow": None}}}
+    assert load(json.dumps(content), suffix)["a"].allow is None
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "advice"),
+    [
+        ("[endpoints.a]\nlinger = 2s", "toml", "quotes"),
+        ("[endpoints.a]\naddress = 10.0.0.1:7471", "toml", "quotes"),
+        ("[endpoints.a]\nallow = [10.0.0.0/8]", "toml", "quotes"),
+        ('{"endpoints": {"a": {"linger": 2s}}}', "json", "quotes"),
+        ('{"endpoints": {"a": {"allow": ["::1", ]}}}', "json", "remove the comma"),
+    ],
+)
+def test_a_slip_of_syntax_gets_advice(load, content, suffix, advice):
+    with pytest.raises(ConfigError, match=advice):
+        load(content, suffix)
+
+
+def test_a_config_pickled_by_version_0_1_0_loads_whole():
+    stored = pickle.loads((FIXTURES / "v1.pickle").read_bytes())
+    assert stored == dict(load_config(FIXTURES / "v1.toml"))
+    for config in stored.values():
+        assert {config} == {config.replace()}
+        assert config.model_dump().keys() >= EndpointConfig.model_fields.keys()

@@ -186,3 +186,44 @@ def test_replace_gives_a_checked_copy():
     assert config.replace(address="iwarp://g:2").transports == ("iwarp",)
     with pytest.raises(ConfigError, match="did you mean 'linger'"):
         config.replace(lingr=1)
+
+
+@pytest.mark.parametrize(
+    ("untidy", "tidy"),
+    [
+        ({"address": "rdma://*:7471"}, {"address": "0.0.0.0:7471"}),
+        ({"address": ("*", 7471)}, {"address": "0.0.0.0:7471"}),
+        ({"address": "a:1, b:2,"}, {"address": ["a:1", "b:2"]}),
+        ({"address": "roce://a:1,"}, {"address": "roce://a:1"}),
+        ({"address": "roce://a:1, iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
+        ({"address": '["[::1]:1", "b:2"]'}, {"address": "[::1]:1,b:2"}),
+        ({"transports": "ib,roce, "}, {"transports": ["ib", "roce"]}),
+        ({"allow": "10.0.0.0/8,"}, {"allow": ["10.0.0.0/8"]}),
+        ({"source": "2001:db8::5:1234"}, {"source": "[2001:db8::5:1234]"}),
+    ],
+)
+def test_other_spellings_are_read_as_meant(untidy, tidy):
+    assert EndpointConfig(**untidy).model_dump() == EndpointConfig(**tidy).model_dump()
+
+
+@pytest.mark.parametrize("key", ["address", "source"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("rdma://::1:7471", "brackets"),
+        ("127.0.0.010", "leading zeros"),
+        ("10.0.0.256:1", "0 to 255"),
+        ("${HOST}:7471", "variable"),
+        ("a,b:7471", "a has no port|comma"),
+        ("rdma://a,b:7471", "comma"),
+    ],
+)
+def test_what_could_be_misread_is_refused_with_the_cause(key, text, cause):
+    with pytest.raises(ConfigError, match=f"{key}: .*({cause})"):
+        EndpointConfig(**{key: text})
+
+
+@pytest.mark.parametrize("text", ["", ",", " , "])
+def test_an_allow_of_empty_text_means_neither_everyone_nor_nobody(text):
+    with pytest.raises(ConfigError, match="not a network"):
+        EndpointConfig(allow=text)

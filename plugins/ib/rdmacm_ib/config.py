@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field, TypeAdapter, field_validator
 
 from rdmacm_core.transport import TransportSettings
 from rdmacm_ib.subnet import Mtu, Name, PKey, Subnet
@@ -54,4 +54,4 @@ class IbConfig(CmSettings):
         """Choose the side of the union here, so that an error speaks only of that one."""
         if isinstance(value, str):
             return Subnet(name=value).name
-        return Subnet.model_validate(value)
+        return TypeAdapter(Subnet).validate_python(value)

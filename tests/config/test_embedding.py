@@ -1,0 +1,108 @@
+"""EndpointConfig inside an application's own pydantic and pydantic-settings models."""
+
+import pickle
+from typing import Annotated
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode
+
+import rdmacm_core as rdma
+from rdmacm_core import ConfigError, EndpointConfig
+
+
+class App(BaseModel):
+    kv: EndpointConfig
+
+
+class FromEnvironment(BaseSettings, env_prefix="APP_", env_nested_delimiter="__"):
+    kv: EndpointConfig = EndpointConfig()
+    union: EndpointConfig | None = None
+    plain: Annotated[EndpointConfig, NoDecode] = EndpointConfig()
+
+
+class Store(EndpointConfig):
+    linger: float = 3
+    shard: int = Field(0, ge=0, alias="shardIndex")
+    _hits: int = PrivateAttr(0)
+
+
+def test_a_field_takes_a_url_a_table_or_a_config():
+    config = EndpointConfig(address="roce://h:1", roce={"tos": 4})
+    for given in ("roce://h:1?roce.tos=4", {"Address": "roce://h:1", "roce.tos": "4"}, config):
+        assert App(kv=given).kv == config
+    assert App.model_validate_json('{"kv": "roce://h:1?roce.tos=4"}').kv == config
+    assert App.model_validate_json(App(kv=config).model_dump_json()).kv == config
+
+
+@pytest.mark.parametrize(
+    ("given", "locations"),
+    [
+        ({"linger": -1, "lingr": 1}, {("linger",), ("lingr",)}),
+        ({"roce": {"tos": 256, "toss": 1}}, {("roce", "tos"), ("roce", "toss")}),
+        (
+            {"ib": {"subnet": {"adapters": [{"name": "a", "ports": 9}]}}},
+            {("ib", "subnet", "adapters", 0, "ports")},
+        ),
+        ("rdma://h:1?backlog=0", {("backlog",)}),
+        ("rdma://h:99999", {("address",)}),
+        ({"address": "roce://h:1", "transports": "ib"}, {("transports",)}),
+    ],
+)
+def test_an_error_keeps_its_location(given, locations):
+    with pytest.raises(ValidationError) as caught:
+        App(kv=given)
+    assert {error["loc"] for error in caught.value.errors()} == {("kv", *at) for at in locations}
+    assert caught.value.json()
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "meant"),
+    [
+        ("address", "10.0.0.1:9", ["10.0.0.1:9"]),
+        ("address", "[::1]:9", ["[::1]:9"]),
+        ("address", '["a:1", "b:2"]', ["a:1", "b:2"]),
+        ("allow", '["10.0.0.0/8", "::1"]', ["10.0.0.0/8", "::1"]),
+        ("allow", "10.0.0.0/8,::1", ["10.0.0.0/8", "::1"]),
+        ("allow", "[]", []),
+        ("transports", '["ib", "roce"]', ["ib", "roce"]),
+        ("transports", "ib,roce", ["ib", "roce"]),
+        ("source", "10.0.0.1", "10.0.0.1"),
+        ("roce", '{"tos": 4}', {"tos": 4}),
+        ("roce.tos", "4", 4),
+        ("iwarp.ready_to_receive", '["read"]', ["read"]),
+    ],
+)
+def test_variables_are_plain_text_or_json(monkeypatch, key, written, meant):
+    monkeypatch.setenv(f"APP_KV__{key.replace('.', '__').upper()}", written)
+    assert FromEnvironment().kv == EndpointConfig(**{key: meant})
+
+
+@pytest.mark.parametrize("field", ["union", "plain"])
+@pytest.mark.parametrize("written", ["roce://h:1", '{"address": "roce://h:1"}'])
+def test_one_variable_may_hold_the_whole_config(monkeypatch, field, written):
+    monkeypatch.setenv(f"APP_{field.upper()}", written)
+    assert getattr(FromEnvironment(), field) == EndpointConfig(address="roce://h:1")
+
+
+def test_the_applications_schema_has_the_plugins_tables():
+    validator = jsonschema.Draft202012Validator(App.model_json_schema())
+    for good in ("roce://h:1", {"roce": {"tos": 1}, "ib": {"subnet": {"name": "a"}}}):
+        validator.validate({"kv": good})
+    for bad in ({"roce": {"tos": 256}}, {"rocee": {}}, {"ib": {"subnet": {"nam": "a"}}}):
+        assert not validator.is_valid({"kv": bad}), bad
+
+
+def test_a_subclass_adds_fields_and_changes_defaults(monkeypatch):
+    store = Store(address="iwarp://127.0.0.1:0?shard=2", iwarp={"crc": False})
+    assert (store.shard, store.linger, store._hits) == (2, 3, 0)
+    assert store.replace(shardIndex=5).shard == 5
+    assert pickle.loads(pickle.dumps(store)) == store
+    with pytest.raises(ConfigError, match=r"shard.*: -1"):
+        Store(shard=-1)
+    monkeypatch.setenv("RDMACM_SHARD", "7")
+    assert Store.from_env().shard == 7
+    for arguments in ({"target": store}, {"config": store, "backlog": 1}):
+        with rdma.listen(**arguments) as listener:
+            assert listener.port
