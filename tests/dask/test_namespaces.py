@@ -2,13 +2,14 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from tests.support.namespaces import Namespace, require_namespaces, running
 
 JOBS = Path(__file__).with_name("jobs.py")
 HOSTS = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
@@ -16,39 +17,9 @@ HOSTS = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
 pytestmark = pytest.mark.timeout(300)
 
 
-@contextmanager
-def running(*command, **options):
-    with subprocess.Popen(list(map(str, command)), **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-class Namespace:
-    """It has no name and no way out, and lasts only as long as this process holds its pipe."""
-
-    def __init__(self, stack):
-        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        holder = stack.enter_context(
-            running(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        )
-        assert holder.stdout.readline(), "cannot make a network namespace"
-        self.pid = holder.pid
-        self.enter = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
-        self.ip("link set lo up")
-
-    def ip(self, *lines):
-        subprocess.run(
-            [*self.enter, "ip", "-batch", "-"], input="\n".join(lines).encode(), check=True
-        )
-
-
 @pytest.fixture(scope="module")
 def namespaces():
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("network namespaces need root and iproute2")
+    require_namespaces()
     with ExitStack() as stack:
         hub, *leaves = made = [Namespace(stack) for _ in HOSTS]
         hub.ip("link add net type bridge", f"address add {HOSTS[0]}/24 dev net", "link set net up")
