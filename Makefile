@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo test test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo test test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
 
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
+
+test-burst test-released: test-%: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -m $* $(ARGS)
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m lab tests/lab $(ARGS)
