@@ -5,6 +5,7 @@ import functools
 import logging
 import re
 import socket
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -180,6 +181,12 @@ def look_up_listening(address: Address) -> list[Address]:
             *(address.host, found[0].host, address.port),
         )
     return found
+
+
+def source_for(peers: Iterable[Address], sources: Sequence[Address]) -> Address:
+    """The first of a name's addresses that has the family of one of the peer's."""
+    families = {peer.family for peer in peers}
+    return next((source for source in sources if source.family in families), sources[0])
 
 
 def _flaw(address: Address) -> str:

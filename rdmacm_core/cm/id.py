@@ -17,9 +17,19 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from rdmacm_core.address import NAME_TIMEOUT, Address, AddressLike, is_name, look_up
+from rdmacm_core.address import (
+    NAME_TIMEOUT,
+    Address,
+    AddressLike,
+    is_name,
+    look_up,
+    look_up_listening,
+    look_up_local,
+    source_for,
+)
 from rdmacm_core.cm import checks
 from rdmacm_core.cm.channel import BaseChannel, DirectChannel, HandlerSink, PrivateChannel, Sink
 from rdmacm_core.cm.dispatch import Attachment, Binding, Choice, SettingsByName, claim
@@ -193,7 +203,7 @@ class CmId:
         local = parsed
         if is_name(parsed):
             local = run_interruptibly(
-                lambda: look_up(parsed), NAME_TIMEOUT, f"looking up {parsed.host!r}"
+                lambda: look_up_listening(parsed), NAME_TIMEOUT, f"looking up {parsed.host!r}"
             )[0]
         with service.lock:
             self._check("bind_addr")
@@ -212,6 +222,8 @@ class CmId:
         deadline_after(timeout)
         if source is not None and self._state is State.IDLE:
             local = self._choice.parse(source)
+            if is_name(local):
+                local = _look_up_source(local, peer)
             _check_families(local, peer)
             self.bind_addr(local)
         with service.lock:
@@ -742,6 +754,17 @@ class CmId:
                 if self._state in (State.CONNECTING, State.ACCEPTING):
                     self.reject()
             raise
+
+
+def _look_up_source(name: Address, peer: Address) -> Address:
+    def choose() -> Address:
+        sources, peers = look_up_local(name), [peer]
+        if is_name(peer) and len(sources) > 1:
+            with suppress(RdmaError):  # An ADDR_ERROR will say so.
+                peers = look_up(peer)
+        return source_for(peers, sources)
+
+    return run_interruptibly(choose, NAME_TIMEOUT, f"looking up {name.host!r}")
 
 
 def _check_families(local: Address, peer: Address) -> None:

@@ -3,7 +3,7 @@
 import errno
 import time
 
-from rdmacm_core.address import Address
+from rdmacm_core.address import Address, source_for
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
@@ -46,7 +46,8 @@ class Attempt:
         """Whether one of the transport's backends has taken the address as its own."""
         return self.cm_id is not None and self.cm_id.backend is not None
 
-    def resolve_addr(self, channel: DirectChannel, source: Address | None) -> None:
+    def resolve_addr(self, channel: DirectChannel, sources: list[Address]) -> None:
+        source = source_for([self._address], sources) if sources else None
         self._step_began = time.monotonic()
         self.cm_id = new_id(channel, self._config, self._transport, self._backend)
         self.cm_id.resolve_addr(self._address, source=source, timeout=_RESOLVE_TIMEOUT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rdmacm_core.address import Address, is_name, look_up
+from rdmacm_core.address import Address, is_name, look_up_listening
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
@@ -26,9 +26,8 @@ def local_addresses(config: EndpointConfig) -> list[Address]:
         raise ConfigError("listen needs an address: give a URL, or set address in the config")
     found = []
     for address in config.addresses:
-        found += (
-            [a.on(address.transport) for a in look_up(address)] if is_name(address) else [address]
-        )
+        entries = look_up_listening(address) if is_name(address) else [address]
+        found += [entry.on(address.transport) for entry in entries]
     return found
 
 

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from rdmacm_core.address import Address, is_name, look_up
+from rdmacm_core.address import Address, is_name, look_up, look_up_local
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.config import EndpointConfig, resolve
@@ -153,6 +153,7 @@ class Connector:
         self._waiting: deque[Attempt | Address] = deque(self._config.addresses)
         self._looking_up: Address | None = None
         self._source = self._config.source_address
+        self._sources = [self._source] if self._source else []
         if self._source and is_name(self._source):
             self._waiting.appendleft(self._source)
         self._causes: list[tuple[str, RdmaOSError]] = []
@@ -179,7 +180,8 @@ class Connector:
             self._advance(next, None)
         elif is_name(next):
             self._looking_up = next
-            service.run_blocking(lambda: look_up(next), lambda found: self._hear((next, found)))
+            find = look_up_local if next is self._source else look_up
+            service.run_blocking(lambda: find(next), lambda found: self._hear((next, found)))
         else:
             self._queue([next])
 
@@ -206,7 +208,7 @@ class Connector:
             return
         self._looking_up = None
         if name is self._source:
-            self._source = found.result()[0]
+            self._sources = found.result()
             return
         try:
             self._queue([address.on(name.transport) for address in found.result()])
@@ -217,7 +219,7 @@ class Connector:
         """Take an attempt's first step, or the one that an event allows."""
         try:
             if event is None:
-                attempt.resolve_addr(self._channel, self._source)
+                attempt.resolve_addr(self._channel, self._sources)
             elif event.type is EventType.ADDR_RESOLVED:
                 attempt.resolve_route()
             elif event.type is EventType.ROUTE_RESOLVED:

@@ -20,6 +20,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
+from rdmacm_core.errors import Unsupported
 from rdmacm_core.runtime.alarm import open_alarm, set_alarm
 from rdmacm_core.runtime.workers import LINGER, start_thread, workers
 
@@ -51,10 +52,21 @@ class Timer:
                 self._service._timer_gone()
 
 
+def _require_real_threads() -> None:
+    gevent = sys.modules.get("gevent.monkey")
+    if not hasattr(select, "epoll") or (gevent and gevent.is_module_patched("threading")):
+        raise Unsupported(
+            "gevent or eventlet has patched the standard library, and rdmacm needs real threads "
+            "and select.epoll; use it in a process that is not patched, or patch with "
+            "gevent.monkey.patch_all(thread=False, select=False, queue=False)"
+        )
+
+
 class _Descriptors:
     """What the service holds open while its thread runs."""
 
     def __init__(self) -> None:
+        _require_real_threads()
         with ExitStack() as stack:
             self.inner = stack.enter_context(select.epoll())
             self.outer = stack.enter_context(select.epoll())
