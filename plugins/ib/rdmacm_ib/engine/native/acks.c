@@ -1,18 +1,15 @@
-/* The RC requester's receiving half: acknowledgements, responses, and what their absence means.
+/* The RC requester's receiving half: acknowledgements and responses.
  *
- * Recovery is go-back-N. The QP's own timeout, half a second by default, is far too slow to mend a
- * lost NAK or a lost last packet, so it only counts retries. Long before it, a probe sends the
- * oldest packet again and asks for an ACK. The window doubles each round trip until the first
- * loss, halves with every loss, and then grows by a packet per round trip.
+ * Responses are placed strictly in order; those that come after a gap wait in a reorder buffer.
+ * What a batch of packets calls for is sent at its end, by when mere reordering has often mended
+ * itself. After a loss the requester goes back N, unless recovery.c can do better with this peer.
  */
+#include <stdlib.h>
+
 #include "engine.h"
 
-#define CALM_PROBE (40 * MILLISECOND) /* well above the responder's ACK delay */
-#define LOSSY_PROBE MILLISECOND
-#define SLOWEST_PROBE (1000 * MILLISECOND)
-#define MEMORY 1024 /* packets for which a loss is remembered */
-#define MIN_WINDOW 4
 #define ENDLESS_RNR_RETRY 7
+#define MAX_OFFERS 8 /* polls to a peer that has answered none */
 
 /* The codes rise by turns by a half and by a third, from 20 us at 2. Code 0 stands for 32. */
 static uint64_t rnr_delay(unsigned code)
@@ -23,53 +20,26 @@ static uint64_t rnr_delay(unsigned code)
     return (code % 2 ? 15000ull : 10000ull) << code / 2;
 }
 
-static void schedule_probe(struct ib_qp *qp)
+void ib_requester_note_loss(struct ib_qp *qp)
 {
     struct requester *r = &qp->requester;
-    uint64_t delay = 3 * r->round_trip + (r->lossy_for ? LOSSY_PROBE : CALM_PROBE);
-    delay = LESSER(delay << LESSER(r->probes, 10), SLOWEST_PROBE);
-    /* QPs that overflowed a buffer together must not all try again together. */
-    uint32_t scatter = (qp->core->qp_num + r->probes) * 2654435761u >> 24;
-    r->probe_at = qp->adapter->now + delay + delay * scatter / 512;
-    ib_wake_at(qp, earlier(r->probe_at, r->timeout_at));
-}
-
-void ib_requester_start_timers(struct ib_qp *qp)
-{
-    qp->requester.timeout_at = qp->route.timeout ? qp->adapter->now + qp->route.timeout : 0;
-    schedule_probe(qp);
-}
-
-static void stop_timers(struct requester *r)
-{
-    r->timeout_at = r->probe_at = r->probes = r->retries = 0;
-}
-
-static void note_loss(struct requester *r)
-{
-    r->window = r->threshold = GREATER(r->window / 2, MIN_WINDOW);
-    r->lossy_for = r->asking_for = MEMORY;
+    r->lossy_for = r->asking_for = LOSS_MEMORY;
+    if (r->recovery.fates)
+        return;
+    ib_congestion_halve(qp);
+    if (r->recovery.offers < MAX_OFFERS) {
+        r->recovery.offers++;
+        r->recovery.poll_due = true;
+    }
 }
 
 static void go_back(struct ib_qp *qp)
 {
-    note_loss(&qp->requester);
+    ib_requester_note_loss(qp);
     qp->requester.probing = false;
     ib_requester_seek(qp, qp->requester.unacked);
     if (qp->requester.probe_at)
-        schedule_probe(qp);
-}
-
-static void open_window(struct requester *r, uint32_t acked)
-{
-    if (r->window < r->threshold) {
-        r->window = LESSER(r->window + acked, r->threshold);
-    } else if ((r->growth += acked) >= r->window) {
-        r->growth = 0;
-        r->window = LESSER(r->window + 1, r->max_window);
-    }
-    r->lossy_for -= LESSER(acked, r->lossy_for);
-    r->asking_for -= LESSER(acked, r->asking_for);
+        ib_retries_schedule_probe(qp);
 }
 
 /* Everything before `end` is done, fetched data included. */
@@ -77,8 +47,14 @@ static void advance(struct ib_qp *qp, uint32_t end)
 {
     struct requester *r = &qp->requester;
     struct soft_queue *sq = &qp->core->sq;
-    open_window(r, end - r->unacked);
+    uint32_t acked = end - r->unacked;
+    ib_congestion_acked(qp, acked);
+    ib_recovery_forget(qp, r->unacked, end);
+    r->lossy_for -= LESSER(acked, r->lossy_for);
+    r->asking_for -= LESSER(acked, r->asking_for);
     r->unacked = end;
+    r->answered = psn_later(r->answered, end);
+    r->recovery.horizon = psn_later(r->recovery.horizon, end);
     while (sq->head < sq->tail && qp->core->state == SOFT_RTS) {
         uint32_t packets = packets_in(qp, soft_queue_at(sq, sq->head)->length);
         if (end - r->head_psn < packets)
@@ -89,31 +65,27 @@ static void advance(struct ib_qp *qp, uint32_t end)
     while (r->reads_done != r->reads_begun &&
            !psn_before(end, r->read_ends[r->reads_done % MAX_READS]))
         r->reads_done++;
-    if (r->timed_at && psn_before(r->timed_psn, end)) {
-        uint64_t sample = qp->adapter->now - r->timed_at;
-        r->round_trip = r->round_trip ? (7 * r->round_trip + sample) / 8 : sample;
-        r->timed_at = 0;
-    }
+    ib_requester_set_fetching(qp, r->reads_done != r->reads_begun);
 
     if (psn_before(r->next, end)) {
         /* More has arrived than we sent again. If nothing was ever lost, the peer was just slow. */
         ib_requester_seek(qp, r->lossy_for ? end : r->unsent);
     } else if (r->probing && r->probes && end != r->unsent) {
-        note_loss(r);
+        ib_requester_note_loss(qp);
     }
-    r->probing = r->rereading = false;
-    r->rnr_retries = r->resume_at = 0;
-    stop_timers(r);
+    r->probing = r->lacks_data = r->rereading = false;
+    r->rnr_retries = r->resume_at = r->recovery.futile_rounds = 0;
+    ib_retries_stop(qp);
     if (end != r->unsent)
-        ib_requester_start_timers(qp);
+        ib_retries_start(qp);
 }
 
-/* The peer has executed everything before `end`. False if we lack data that it fetched for us. */
-static bool acknowledge(struct ib_qp *qp, uint32_t end)
+/* Retire what the peer has executed, as far as the first request whose data we lack. */
+static void retire_answered(struct ib_qp *qp)
 {
     struct requester *r = &qp->requester;
     const struct soft_queue *sq = &qp->core->sq;
-    uint32_t reach = r->head_psn;
+    uint32_t reach = r->head_psn, end = r->answered;
     for (uint64_t index = sq->head; index < sq->tail && psn_before(reach, end); index++) {
         const struct soft_wr *wr = soft_queue_at(sq, index);
         if (wr_fetches(wr))
@@ -124,16 +96,6 @@ static bool acknowledge(struct ib_qp *qp, uint32_t end)
         reach = end;
     if (psn_before(r->unacked, reach))
         advance(qp, reach);
-    return r->unacked == end;
-}
-
-/* Every later response shows the same gap, so ask only once. */
-static void reread(struct ib_qp *qp)
-{
-    drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
-    if (!qp->requester.rereading)
-        go_back(qp);
-    qp->requester.rereading = true;
 }
 
 static void receive_data(struct ib_qp *qp, const struct ib_packet *packet, uint32_t psn)
@@ -153,6 +115,27 @@ static void receive_data(struct ib_qp *qp, const struct ib_packet *packet, uint3
         advance(qp, psn + 1);
 }
 
+/* The peer has executed everything before `end`. */
+void ib_requester_acknowledged(struct ib_qp *qp, uint32_t end)
+{
+    struct requester *r = &qp->requester;
+    r->answered = psn_later(r->answered, end);
+    if (r->timed_at && psn_before(r->timed_psn, psn_later(r->answered, r->recovery.horizon))) {
+        ib_congestion_round_trip(qp, qp->adapter->now - r->timed_at);
+        r->timed_at = 0;
+    }
+    while (qp->core->state == SOFT_RTS) {
+        if (r->unacked != r->answered)
+            retire_answered(qp);
+        struct early_packet *next = ib_reorder_take(qp, &r->early, r->unacked);
+        if (!next)
+            break;
+        receive_data(qp, &next->packet, next->psn);
+        free(next);
+    }
+    ib_defer(qp);
+}
+
 static void receive_rnr(struct ib_qp *qp, unsigned code)
 {
     struct requester *r = &qp->requester;
@@ -160,7 +143,8 @@ static void receive_rnr(struct ib_qp *qp, unsigned code)
         return drop(qp->adapter, IB_DROPPED_DUPLICATE);
     if (r->rnr_retry != ENDLESS_RNR_RETRY && r->rnr_retries++ >= r->rnr_retry)
         return ib_requester_fail(qp, SOFT_RNR_RETRY_EXC_ERR, "the peer has no receive posted");
-    stop_timers(r);
+    ib_retries_stop(qp);
+    ib_recovery_forget(qp, r->unacked, r->unsent);
     ib_requester_seek(qp, r->unacked);
     r->probing = true;
     r->resume_at = qp->adapter->now + rnr_delay(code);
@@ -199,62 +183,37 @@ void ib_requester_receive(struct ib_qp *qp, const struct ib_packet *packet)
         return drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
 
     bool is_ack = packet->opcode == OP_ACK && kind == KIND_ACK;
+    bool has_data = packet->opcode != OP_ACK && kind == KIND_ACK;
     bool fatal = kind == KIND_NAK && packet->syndrome != NAK_SEQUENCE;
-    bool in_order = acknowledge(qp, psn + is_ack);
+    ib_requester_acknowledged(qp, psn + is_ack);
+    if (qp->core->state != SOFT_RTS || psn_before(psn, r->unacked))
+        return;
+    if (psn != r->unacked && !fatal) {
+        r->lacks_data = true;
+        if (has_data && !ib_reorder_keep(qp, &r->early, psn, packet))
+            drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
+    } else if (is_ack) {
+        r->lacks_data = true;
+    } else if (has_data) {
+        receive_data(qp, packet, psn);
+        ib_requester_acknowledged(qp, psn + 1);
+    } else if (kind == KIND_RNR) {
+        receive_rnr(qp, packet->syndrome & SYNDROME_VALUE);
+    } else {
+        receive_nak(qp, packet->syndrome);
+    }
+}
+
+void ib_requester_flush(struct ib_qp *qp)
+{
+    struct requester *r = &qp->requester;
     if (qp->core->state != SOFT_RTS)
         return;
-    if (!in_order && !fatal)
-        reread(qp);
-    else if (kind == KIND_RNR)
-        receive_rnr(qp, packet->syndrome & SYNDROME_VALUE);
-    else if (kind != KIND_ACK)
-        receive_nak(qp, packet->syndrome);
-    else if (!is_ack)
-        receive_data(qp, packet, psn);
-    ib_requester_send(qp);
-}
-
-/* The path has changed: send all that is unacknowledged again, with a full count of retries. */
-void ib_requester_restart(struct ib_qp *qp)
-{
-    struct requester *r = &qp->requester;
-    stop_timers(r);
-    r->probing = r->rereading = false;
-    ib_requester_seek(qp, r->unacked);
-    ib_requester_send(qp);
-}
-
-static void probe(struct ib_qp *qp)
-{
-    struct requester *r = &qp->requester;
-    r->probes++;
-    r->probing = true;
-    r->rereading = false;
-    r->asking_for = MEMORY; /* Linux acknowledges only when asked */
-    ib_requester_seek(qp, r->unacked);
-    schedule_probe(qp);
-    ib_requester_send(qp);
-}
-
-uint64_t ib_requester_tick(struct ib_qp *qp)
-{
-    struct requester *r = &qp->requester;
-    uint64_t now = qp->adapter->now;
-    if (qp->core->state != SOFT_RTS)
-        return 0;
-    if (r->resume_at && r->resume_at <= now) {
-        r->resume_at = 0;
-        ib_requester_send(qp);
-    } else if (r->timeout_at && r->timeout_at <= now) {
-        if (r->retries++ < r->retry_count) {
-            r->timeout_at = qp->route.timeout ? now + qp->route.timeout : 0;
-            probe(qp);
-        } else if (!ib_qp_migrate(qp)) {
-            ib_requester_fail(qp, SOFT_RETRY_EXC_ERR, "the peer has stopped acknowledging packets");
-        }
-    } else if (r->probe_at && r->probe_at <= now) {
-        probe(qp);
+    if (r->recovery.fates) {
+        ib_recovery_mend(qp);
+    } else if (r->lacks_data && !r->rereading) {
+        go_back(qp);
+        r->rereading = true; /* every later response shows the same gap */
     }
-    return qp->core->state == SOFT_RTS ? earlier(r->resume_at, earlier(r->probe_at, r->timeout_at))
-                                       : 0;
+    ib_requester_send(qp);
 }

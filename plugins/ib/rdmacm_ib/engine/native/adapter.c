@@ -9,8 +9,6 @@
 
 #include "engine.h"
 
-#define TIMER_GRAIN (MILLISECOND / 4) /* deadlines this close share one pass over the QPs */
-
 static void set_timer(struct ib_adapter *adapter, uint64_t at)
 {
     adapter->timer_at = at = (at + TIMER_GRAIN - 1) / TIMER_GRAIN * TIMER_GRAIN;
@@ -31,6 +29,15 @@ void ib_wake_at(struct ib_qp *qp, uint64_t deadline)
         LIST_INSERT_HEAD(&adapter->timed, qp, in_timed);
     qp->timed = true;
     ib_adapter_wake_at(adapter, deadline);
+}
+
+void ib_defer(struct ib_qp *qp)
+{
+    if (!qp->deferred) {
+        qp->deferred = true;
+        qp->next_deferred = qp->adapter->deferred;
+        qp->adapter->deferred = qp;
+    }
 }
 
 static void run_timers(struct ib_adapter *adapter)
@@ -75,9 +82,10 @@ void ib_transmit(struct ib_adapter *adapter, const struct ib_path *path,
 /* Every way into the engine ends here, so nothing is left queued while it is unlocked. */
 static void flush(struct ib_adapter *adapter)
 {
-    for (struct ib_qp *qp; (qp = adapter->owing);) {
-        adapter->owing = qp->next_owing;
-        qp->owing = false;
+    for (struct ib_qp *qp; (qp = adapter->deferred);) {
+        adapter->deferred = qp->next_deferred;
+        qp->deferred = false;
+        ib_requester_flush(qp);
         ib_responder_flush(qp);
     }
     if (adapter->link)
@@ -127,6 +135,8 @@ static void transmit(struct soft_engine *engine, struct soft_qp *core_qp)
 static void stop(struct soft_engine *engine, struct soft_qp *core_qp)
 {
     struct ib_qp *qp = core_qp->context;
+    if (qp)
+        ib_qp_let_go(qp);
     if (qp && qp->responder.ack_at) {
         ib_responder_acknowledge(qp);
         flush((struct ib_adapter *)engine);

@@ -14,6 +14,10 @@
 #define MAX_GROUPS 16 /* of one QP */
 #define MAX_MADS 4096
 #define QP_BUCKETS 1024
+#define MAX_ANSWERS (2 * MAX_READS)   /* half of them for requests that are repeated */
+#define SPAN 2048                     /* PSNs between the oldest unacknowledged and the newest */
+#define LOSS_MEMORY 1024              /* packets for which a loss is remembered */
+#define TIMER_GRAIN (MILLISECOND / 4) /* deadlines this close share one pass over the QPs */
 
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
@@ -26,25 +30,62 @@ struct route {
     uint64_t timeout;
 };
 
+/* Packets that came after a gap, each kept until its turn. */
+struct reorder_buffer {
+    struct early_packet **slots; /* by PSN modulo SPAN; NULL while it is empty */
+    uint32_t count;
+};
+
+struct early_packet {
+    uint32_t psn;
+    struct ib_packet packet;
+    uint8_t payload[];
+};
+
+/* Sizes are in packets. */
+struct congestion {
+    uint32_t window, threshold, growth, room;
+    uint32_t delivered, lost; /* in this round trip */
+    uint64_t round_trip, shortest_trip;
+    uint64_t gap, gap_changed_at, slowed_at; /* between two packets, because of CNPs */
+    uint64_t notified_at;
+};
+
+/* What the requester knows of one PSN. */
+struct fate {
+    uint32_t round; /* of the first poll after it was last sent again, or 0 */
+    bool held;      /* by the peer, behind a gap */
+};
+
+struct recovery {
+    struct fate *fates; /* by PSN modulo SPAN; NULL until the peer is known to repeat selectively */
+    uint32_t horizon;   /* requests before this have arrived or are lost */
+    uint32_t round, reported_round, futile_rounds, offers;
+    bool poll_due;
+};
+
 struct requester {
     /* head_psn <= unacked <= next <= unsent. Going back moves only next. */
     uint32_t head_psn; /* where the oldest work request starts */
     uint32_t unacked, next, unsent;
+    uint32_t answered;  /* the peer has executed all before this; its data may have been lost */
     uint64_t index;     /* the work request that next lies in, */
     uint32_t index_psn; /* and where that starts */
 
-    uint32_t window, threshold, max_window, growth, read_chunk; /* in packets */
-    uint32_t asked_psn;                                         /* the last to ask for an ACK */
+    uint32_t asked_psn; /* the last to ask for an ACK */
     uint64_t asked_index;
     uint32_t lossy_for, asking_for; /* packets until a loss, or a missing ACK, is forgotten */
-    bool probing, rereading;
+    bool probing, lacks_data, rereading, fetching;
+    struct reorder_buffer early;
+    struct recovery recovery;
 
-    uint32_t read_ends[MAX_READS], reads_begun, reads_done, max_reads;
+    uint32_t read_ends[MAX_READS], reads_begun, reads_done, max_reads, read_chunk;
 
     uint32_t retry_count, rnr_retry, retries, rnr_retries, probes;
+    bool peer_heard, peer_gone;
     uint32_t timed_psn;
-    uint64_t timed_at, round_trip;
-    uint64_t timeout_at, probe_at, resume_at;
+    uint64_t timed_at, stalled_since, paced_until;
+    uint64_t timeout_at, probe_at, resume_at, send_at;
     uint64_t retransmits;
 };
 
@@ -63,9 +104,16 @@ struct responder {
 
     uint8_t owed;  /* the syndrome to send once the answers are out, or 0 */
     bool refusing; /* a NAK for the expected PSN is owed or out */
-    uint64_t ack_at;
+    uint64_t ack_at, paced_until;
+    uint8_t last_word; /* the NAK that ended the QP, or 0 */
+    uint32_t last_word_psn;
 
-    struct answer answers[MAX_READS];
+    struct reorder_buffer early;
+    uint32_t round, horizon; /* the peer's latest poll; how far its requests are known to reach */
+    bool report_owed;
+    uint32_t repeated_psn, repeats; /* the READ that the peer has asked for again and again */
+
+    struct answer answers[MAX_ANSWERS];
     uint32_t answers_begun, answers_done;
     struct {
         uint32_t psn;
@@ -78,8 +126,9 @@ struct ib_qp {
     struct soft_qp *core;
     struct ib_adapter *adapter;
     LIST_ENTRY(ib_qp) in_bucket, in_timed, in_members;
-    struct ib_qp *next_owing;
-    bool datagram, timed, owing;
+    struct ib_qp *next_deferred;
+    bool datagram, timed, deferred;
+    uint64_t patience; /* for how long the peer's silence costs no retry */
     uint32_t group_count;
     uint8_t groups[MAX_GROUPS][16];
 
@@ -88,7 +137,9 @@ struct ib_qp {
     enum migration migration;
     uint32_t dest_qp, qkey, mtu;
     bool established;
+    bool selective; /* the peer is this engine too, so only what is lost is sent again */
     const char *failure;
+    struct congestion congestion;
     struct requester requester;
     struct responder responder;
 };
@@ -116,7 +167,9 @@ struct ib_adapter {
 
     uint32_t last_number;
     LIST_HEAD(, ib_qp) buckets[QP_BUCKETS], timed, members;
-    struct ib_qp *owing; /* QPs that acknowledge when this batch of packets is through */
+    struct ib_qp *deferred; /* QPs with something to send when this batch of packets is through */
+    size_t early_bytes;     /* in all reorder buffers */
+    uint32_t fetching;      /* QPs that await the data of a READ */
 
     bool rung, collecting;
     uint32_t mad_psn, mad_head, mad_count;
@@ -155,31 +208,96 @@ void ib_adapter_leave(struct ib_adapter *adapter);
 bool ib_adapter_progress(struct soft_engine *engine, bool woken);
 void ib_adapter_wake_at(struct ib_adapter *adapter, uint64_t deadline);
 void ib_wake_at(struct ib_qp *qp, uint64_t deadline);
+void ib_defer(struct ib_qp *qp);
 void ib_transmit(struct ib_adapter *adapter, const struct ib_path *path,
                  const struct ib_packet *packet, const struct iovec *payload, int count);
 
 /* receive.c */
 void ib_deliver(struct ib_adapter *adapter, const struct ib_arrival *arrival, const uint8_t *bytes,
                 size_t length);
+void ib_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
+                 size_t length);
 
 /* qp.c */
 struct ib_qp *ib_qp_find(struct ib_adapter *adapter, uint32_t number);
 void ib_qp_detach(struct ib_qp *qp);
+void ib_qp_let_go(struct ib_qp *qp);
+const char *ib_qp_blame_mtu(const struct ib_qp *qp);
 void ib_qp_fail(struct ib_qp *qp, const char *why);
 bool ib_qp_migrate(struct ib_qp *qp);
 void ib_qp_send(struct ib_qp *qp, struct ib_packet *packet, const struct iovec *payload, int count);
 bool ib_qp_place(struct ib_qp *qp, const struct soft_wr *wr, uint32_t offset, const void *bytes,
                  uint32_t length);
 
-/* requester.c and acks.c */
+/* requester.c */
 void ib_requester_start(struct ib_qp *qp, uint32_t psn);
 void ib_requester_send(struct ib_qp *qp);
+bool ib_requester_resend(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                         uint32_t packets);
 void ib_requester_seek(struct ib_qp *qp, uint32_t psn);
 void ib_requester_fail(struct ib_qp *qp, enum soft_status status, const char *why);
-void ib_requester_restart(struct ib_qp *qp);
-void ib_requester_start_timers(struct ib_qp *qp);
+void ib_requester_set_fetching(struct ib_qp *qp, bool fetching);
+
+/* acks.c */
 void ib_requester_receive(struct ib_qp *qp, const struct ib_packet *packet);
+void ib_requester_acknowledged(struct ib_qp *qp, uint32_t end);
+void ib_requester_note_loss(struct ib_qp *qp);
+void ib_requester_flush(struct ib_qp *qp);
+
+/* retries.c */
+void ib_retries_start(struct ib_qp *qp);
+void ib_retries_stop(struct ib_qp *qp);
+void ib_retries_schedule_probe(struct ib_qp *qp);
+void ib_requester_restart(struct ib_qp *qp);
 uint64_t ib_requester_tick(struct ib_qp *qp);
+
+/* recovery.c */
+void ib_recovery_receive(struct ib_qp *qp, const struct ib_packet *packet);
+bool ib_recovery_lacks(const struct ib_qp *qp, const struct soft_wr *wr, uint32_t psn);
+void ib_recovery_resent(struct ib_qp *qp, uint32_t psn, uint32_t packets);
+void ib_recovery_forget(struct ib_qp *qp, uint32_t psn, uint32_t end);
+void ib_recovery_mend(struct ib_qp *qp);
+void ib_recovery_poll(struct ib_qp *qp);
+void ib_recovery_report(struct ib_qp *qp);
+void ib_recovery_disown(struct ib_adapter *adapter, const struct ib_path *sender,
+                        const struct ib_packet *packet);
+
+/* reorder.c */
+bool ib_reorder_keep(struct ib_qp *qp, struct reorder_buffer *buffer, uint32_t psn,
+                     const struct ib_packet *packet);
+const struct ib_packet *ib_reorder_peek(const struct reorder_buffer *buffer, uint32_t psn);
+struct early_packet *ib_reorder_take(struct ib_qp *qp, struct reorder_buffer *buffer, uint32_t psn);
+void ib_reorder_clear(struct ib_qp *qp, struct reorder_buffer *buffer);
+
+/* congestion.c */
+void ib_congestion_start(struct ib_qp *qp);
+void ib_congestion_acked(struct ib_qp *qp, uint32_t packets);
+void ib_congestion_round_trip(struct ib_qp *qp, uint64_t sample);
+void ib_congestion_halve(struct ib_qp *qp);
+void ib_congestion_marked(struct ib_qp *qp);
+void ib_congestion_notified(struct ib_qp *qp);
+uint64_t ib_congestion_gap(struct ib_qp *qp, bool windowed);
+
+/* A sender may run this far ahead of its pace, since timers are coarse. */
+#define PACING_SLACK (2 * TIMER_GRAIN)
+
+static inline bool pace_allows(const struct ib_qp *qp, uint64_t paced_until)
+{
+    return paced_until <= qp->adapter->now + PACING_SLACK;
+}
+
+static inline void pace(struct ib_qp *qp, uint64_t *paced_until, uint64_t duration)
+{
+    *paced_until = GREATER(*paced_until, qp->adapter->now) + duration;
+}
+
+/* How many packets from the one after `done` a single READ request may ask for. */
+static inline uint32_t rest_of_chunk(const struct ib_qp *qp, const struct soft_wr *wr,
+                                     uint32_t done)
+{
+    uint32_t chunk = qp->requester.read_chunk;
+    return LESSER(chunk - done % chunk, packets_in(qp, wr->length) - done);
+}
 
 static inline bool wr_fetches(const struct soft_wr *wr)
 {
@@ -188,6 +306,7 @@ static inline bool wr_fetches(const struct soft_wr *wr)
 
 /* responder.c */
 void ib_responder_receive(struct ib_qp *qp, const struct ib_packet *packet);
+void ib_responder_repeat_last_word(struct ib_qp *qp, const struct ib_packet *packet);
 void ib_responder_acknowledge(struct ib_qp *qp);
 void ib_responder_flush(struct ib_qp *qp);
 uint64_t ib_responder_tick(struct ib_qp *qp);
@@ -202,8 +321,8 @@ void ib_multicast_receive(struct ib_adapter *adapter, const struct ib_arrival *a
 /* mad.c */
 void ib_mad_receive(struct ib_adapter *adapter, const struct ib_path *sender,
                     const struct ib_packet *packet, bool returned);
-void ib_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
-                 size_t length);
+void ib_mad_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
+                     size_t length);
 
 /* crc.c */
 uint32_t ib_icrc(const uint8_t *masked, size_t masked_length, const uint8_t *bytes, size_t length);

@@ -61,6 +61,7 @@ bool ib_qp_attach(void *core_qp, bool datagram);
 /* Returns NULL, or what is wrong. */
 const char *ib_qp_modify(void *core_qp, uint32_t from_state, const struct ib_qp_attr *attr);
 void ib_qp_query(void *core_qp, struct ib_qp_status *status);
+void ib_qp_set_patience(void *core_qp, uint64_t nanoseconds);
 int ib_qp_join(void *core_qp, const char *gid);
 void ib_qp_leave(void *core_qp, const char *gid);
 
@@ -68,7 +69,7 @@ void ib_qp_leave(void *core_qp, const char *gid);
 struct ib_link *ib_local_link_new(const char *folder, const int *sockets, int count);
 
 /* The codec and the CRCs, here so that tests can hold them against bytes from elsewhere. */
-/* Returns IB_RECEIVED, or the reason to drop the packet. */
+/* Returns IB_RECEIVED, or what is wrong. A whole BTH is decoded in either case. */
 enum ib_counter ib_packet_parse(struct ib_packet *packet, const uint8_t *bytes, size_t length);
 /* Write the headers, at most IB_MAX_HEADER bytes, and return their length. */
 size_t ib_packet_emit(const struct ib_packet *packet, uint8_t *header);

@@ -16,6 +16,9 @@
 #define IB_LINK_ABI_VERSION 1
 #define IB_MAX_PACKET (IB_MAX_HEADER + IB_MAX_MTU)
 
+/* On a link with no LIDs, these bits of a sender's traffic class say that it met congestion. */
+#define IB_ECN_MARK 3
+
 struct ib_adapter;
 struct ib_link;
 

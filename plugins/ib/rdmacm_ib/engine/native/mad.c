@@ -46,11 +46,10 @@ void ib_mad_receive(struct ib_adapter *adapter, const struct ib_path *sender,
         set_bell(adapter);
 }
 
-void ib_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
-                 size_t length)
+void ib_mad_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
+                     size_t length)
 {
     struct ib_packet packet;
-    drop(adapter, IB_DROPPED_UNREACHABLE);
     if (ib_packet_parse(&packet, bytes, length) == IB_RECEIVED && packet.opcode == OP_UD_SEND &&
         packet.source_qp == GSI_QPN)
         ib_mad_receive(adapter, path, &packet, true);

@@ -4,6 +4,7 @@
 #include "exports.h"
 #include "link.h"
 
+#define BECN 0x40
 #define IS_ONLY (IS_FIRST | IS_LAST)
 #define SEND (IS_SEND | HAS_PAYLOAD)
 #define WRITE (IS_WRITE | HAS_PAYLOAD)
@@ -33,13 +34,18 @@ const uint16_t ib_traits[256] = {
     [OP_FETCH_ADD] = IS_ONLY | HAS_ATOMIC,
     [OP_UD_SEND] = SEND | IS_ONLY | HAS_DETH,
     [OP_UD_SEND_IMM] = SEND | IS_ONLY | HAS_DETH | HAS_IMMEDIATE,
+    [OP_CNP] = HAS_PAYLOAD,
+    [OP_POLL] = HAS_ROUND,
+    [OP_REPORT] = HAS_ROUND | HAS_PAYLOAD,
+    [OP_GONE] = HAS_ROUND,
 };
 
 static size_t header_length(unsigned traits)
 {
     return IB_BTH_SIZE + (traits & HAS_DETH ? 8 : 0) + (traits & HAS_RETH ? 16 : 0) +
            (traits & HAS_ATOMIC ? 28 : 0) + (traits & HAS_AETH ? 4 : 0) +
-           (traits & HAS_ORIGINAL ? 8 : 0) + (traits & HAS_IMMEDIATE ? 4 : 0);
+           (traits & HAS_ORIGINAL ? 8 : 0) + (traits & HAS_IMMEDIATE ? 4 : 0) +
+           (traits & HAS_ROUND ? 12 : 0);
 }
 
 static inline uint64_t pull(const uint8_t **at, int size)
@@ -56,15 +62,8 @@ static inline void push(uint8_t **at, int size, uint64_t value)
 
 enum ib_counter ib_packet_parse(struct ib_packet *packet, const uint8_t *bytes, size_t length)
 {
-    if (length < IB_BTH_SIZE || length % 4 || bytes[1] & 0x0f /* the version */)
+    if (length < IB_BTH_SIZE)
         return IB_DROPPED_MALFORMED;
-    unsigned traits = ib_traits[bytes[0]];
-    if (!traits)
-        return IB_DROPPED_BAD_OPCODE;
-    size_t overhead = header_length(traits) + (bytes[1] >> 4 & 3);
-    if (length < overhead || length - overhead > (traits & HAS_PAYLOAD ? IB_MAX_MTU : 0))
-        return IB_DROPPED_MALFORMED;
-
     *packet = (struct ib_packet){
         .opcode = bytes[0],
         .solicited = bytes[1] & 0x80,
@@ -73,8 +72,17 @@ enum ib_counter ib_packet_parse(struct ib_packet *packet, const uint8_t *bytes, 
         .dest_qp = get_be(bytes + 5, 3),
         .ack_request = bytes[8] & 0x80,
         .psn = get_be(bytes + 9, 3),
-        .length = length - overhead,
     };
+    unsigned traits = ib_traits[bytes[0]];
+    if (length % 4 || bytes[1] & 0x0f /* the version */)
+        return IB_DROPPED_MALFORMED;
+    if (!traits)
+        return IB_DROPPED_BAD_OPCODE;
+    size_t overhead = header_length(traits) + (bytes[1] >> 4 & 3);
+    if (length < overhead || length - overhead > (traits & HAS_PAYLOAD ? IB_MAX_MTU : 0))
+        return IB_DROPPED_MALFORMED;
+
+    packet->length = length - overhead;
     const uint8_t *at = bytes + IB_BTH_SIZE;
     if (traits & HAS_DETH) {
         packet->qkey = pull(&at, 4);
@@ -98,6 +106,11 @@ enum ib_counter ib_packet_parse(struct ib_packet *packet, const uint8_t *bytes, 
         packet->original = pull(&at, 8);
     if (traits & HAS_IMMEDIATE)
         packet->immediate = pull(&at, 4);
+    if (traits & HAS_ROUND) {
+        packet->round = pull(&at, 4);
+        packet->horizon = pull(&at, 4) & MASK_24;
+        packet->source_qp = pull(&at, 4) & MASK_24;
+    }
     packet->payload = at;
     return IB_RECEIVED;
 }
@@ -109,7 +122,8 @@ size_t ib_packet_emit(const struct ib_packet *packet, uint8_t *header)
     push(&at, 1, packet->opcode);
     push(&at, 1, packet->solicited << 7 | packet->migrated << 6 | (-packet->length & 3) << 4);
     push(&at, 2, packet->pkey);
-    push(&at, 4, packet->dest_qp & MASK_24);
+    push(&at, 1, packet->opcode == OP_CNP ? BECN : 0);
+    push(&at, 3, packet->dest_qp);
     push(&at, 1, packet->ack_request << 7);
     push(&at, 3, packet->psn);
     if (traits & HAS_DETH) {
@@ -134,5 +148,10 @@ size_t ib_packet_emit(const struct ib_packet *packet, uint8_t *header)
         push(&at, 8, packet->original);
     if (traits & HAS_IMMEDIATE)
         push(&at, 4, packet->immediate);
+    if (traits & HAS_ROUND) {
+        push(&at, 4, packet->round);
+        push(&at, 4, packet->horizon & MASK_24);
+        push(&at, 4, packet->source_qp);
+    }
     return at - header;
 }

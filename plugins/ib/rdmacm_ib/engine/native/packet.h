@@ -16,8 +16,13 @@ enum ib_opcode {
     OP_ATOMIC_ACK,
     OP_COMPARE_SWAP,
     OP_FETCH_ADD,
+    OP_UNKNOWN_REQUEST = 0x1f, /* reserved; it stands for every RC request that we cannot read */
     OP_UD_SEND = 0x64,
     OP_UD_SEND_IMM,
+    OP_CNP = 0x81,
+    OP_POLL = 0xda, /* from the manufacturers' range, which an RC QP of another make ignores */
+    OP_REPORT,
+    OP_GONE,
 };
 
 /* What to add to OP_SEND or OP_WRITE. */
@@ -36,6 +41,7 @@ enum ib_trait {
     IS_SEND = 1 << 9,
     IS_WRITE = 1 << 10,
     IS_RESPONSE = 1 << 11,
+    HAS_ROUND = 1 << 12,
 };
 
 /* Zero for an opcode that the engine lacks. */
@@ -54,6 +60,7 @@ enum ib_syndrome {
     NAK_OPERATION,
 };
 
+#define CNP_SIZE 16 /* reserved bytes after its BTH */
 #define MASK_24 0xffffffu
 
 /* The engine counts PSNs in 32 bits. This is the one nearest `near` that the wire's 24 match. */
@@ -65,6 +72,11 @@ static inline uint32_t psn_extend(uint32_t wire, uint32_t near)
 static inline bool psn_before(uint32_t a, uint32_t b)
 {
     return (int32_t)(a - b) < 0;
+}
+
+static inline uint32_t psn_later(uint32_t a, uint32_t b)
+{
+    return psn_before(a, b) ? b : a;
 }
 
 #endif

@@ -3,6 +3,8 @@
 
 #include "engine.h"
 
+#define HOPELESS_REPEATS 8
+
 /* ibv_qp_attr_mask */
 enum {
     SET_ACCESS = 1 << 3,
@@ -61,8 +63,24 @@ bool ib_qp_attach(void *core_qp, bool datagram)
     return true;
 }
 
+/* Give back what a QP that has stopped takes from its adapter's shares. */
+void ib_qp_let_go(struct ib_qp *qp)
+{
+    ib_reorder_clear(qp, &qp->requester.early);
+    ib_reorder_clear(qp, &qp->responder.early);
+    ib_requester_set_fetching(qp, false);
+}
+
+static void reset(struct ib_qp *qp)
+{
+    ib_qp_let_go(qp);
+    free(qp->requester.recovery.fates);
+    memset(&qp->route, 0, sizeof *qp - offsetof(struct ib_qp, route));
+}
+
 void ib_qp_detach(struct ib_qp *qp)
 {
+    reset(qp);
     LIST_REMOVE(qp, in_bucket);
     if (qp->timed)
         LIST_REMOVE(qp, in_timed);
@@ -75,7 +93,19 @@ void ib_qp_detach(struct ib_qp *qp)
 void ib_qp_fail(struct ib_qp *qp, const char *why)
 {
     qp->failure = why;
+    ib_qp_let_go(qp);
     qp->adapter->core->qp_fail(qp->core);
+}
+
+#define TOO_NARROW(mtu)                                                                            \
+    "small packets get through and large ones do not, so a hop on the path cannot carry the MTU "  \
+    "of " #mtu " bytes: set a smaller mtu"
+
+const char *ib_qp_blame_mtu(const struct ib_qp *qp)
+{
+    static const char *const by_code[] = {TOO_NARROW(256), TOO_NARROW(512), TOO_NARROW(1024),
+                                          TOO_NARROW(2048), TOO_NARROW(4096)};
+    return by_code[__builtin_ctz(qp->mtu / 256)];
 }
 
 void ib_qp_send(struct ib_qp *qp, struct ib_packet *packet, const struct iovec *payload, int count)
@@ -204,9 +234,9 @@ static const char *modify(struct ib_qp *qp, const struct ib_qp_attr *attr)
 
     qp->core->state = attr->state;
     if (attr->state == SOFT_RESET)
-        memset(&qp->route, 0, sizeof *qp - offsetof(struct ib_qp, route));
+        reset(qp);
     else if (attr->state == SOFT_RTR)
-        qp->responder.expected = attr->rq_psn;
+        qp->responder.expected = qp->responder.horizon = attr->rq_psn;
     else if (attr->state == SOFT_RTS && before == SOFT_RTR)
         ib_requester_start(qp, attr->sq_psn);
 
@@ -230,6 +260,13 @@ const char *ib_qp_modify(void *core_qp, uint32_t from_state, const struct ib_qp_
     return problem;
 }
 
+/* When a READ's data cannot pass it is the reader that gives up, but this side's user asks too. */
+static const char *failure_of(const struct ib_qp *qp)
+{
+    bool unread = qp->core->state == SOFT_ERR && qp->responder.repeats >= HOPELESS_REPEATS;
+    return qp->failure ? qp->failure : unread ? ib_qp_blame_mtu(qp) : NULL;
+}
+
 void ib_qp_query(void *core_qp, struct ib_qp_status *status)
 {
     struct soft_qp *core = core_qp;
@@ -238,6 +275,17 @@ void ib_qp_query(void *core_qp, struct ib_qp_status *status)
     const struct ib_qp *qp = core->context;
     if (qp)
         *status = (struct ib_qp_status){qp->route.path, qp->migration, qp->requester.retransmits,
-                                        qp->failure};
+                                        failure_of(qp)};
+    ib_adapter_leave(adapter);
+}
+
+void ib_qp_set_patience(void *core_qp, uint64_t nanoseconds)
+{
+    struct soft_qp *core = core_qp;
+    struct ib_adapter *adapter = (struct ib_adapter *)core->engine;
+    ib_adapter_enter(adapter);
+    struct ib_qp *qp = core->context;
+    if (qp)
+        qp->patience = nanoseconds;
     ib_adapter_leave(adapter);
 }

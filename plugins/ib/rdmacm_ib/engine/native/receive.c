@@ -9,8 +9,22 @@ static bool comes_by(const struct ib_adapter *adapter, const struct ib_path *sen
     return adapter->link->has_lids ? sender->lid == path->lid : !memcmp(sender->gid, path->gid, 16);
 }
 
+static void dispatch(struct ib_qp *qp, const struct ib_packet *packet)
+{
+    unsigned traits = ib_traits[packet->opcode];
+    qp->requester.peer_heard = true;
+    if (packet->opcode == OP_CNP)
+        ib_congestion_notified(qp);
+    else if (traits & HAS_ROUND)
+        ib_recovery_receive(qp, packet);
+    else if (traits & IS_RESPONSE)
+        ib_requester_receive(qp, packet);
+    else
+        ib_responder_receive(qp, packet);
+}
+
 static void receive_connected(struct ib_qp *qp, const struct ib_arrival *arrival,
-                              const struct ib_packet *packet)
+                              const struct ib_packet *packet, bool marked)
 {
     struct ib_adapter *adapter = qp->adapter;
     bool migrating =
@@ -22,6 +36,13 @@ static void receive_connected(struct ib_qp *qp, const struct ib_arrival *arrival
         return drop(adapter, IB_DROPPED_WRONG_ADDRESS);
     if (!pkeys_match(packet->pkey, pkey_at(adapter, route->path.port, route->pkey_index)))
         return drop(adapter, IB_DROPPED_BAD_PKEY);
+    if (qp->core->state == SOFT_ERR) {
+        ib_responder_repeat_last_word(qp, packet);
+        ib_recovery_disown(adapter, &arrival->sender, packet);
+        return drop(adapter, IB_DROPPED_QP_STATE);
+    }
+    if (packet->opcode == OP_CNP || packet->opcode == OP_GONE)
+        return dispatch(qp, packet); /* their MigReq bit means nothing */
 
     if (migrating)
         ib_qp_migrate(qp);
@@ -31,10 +52,17 @@ static void receive_connected(struct ib_qp *qp, const struct ib_arrival *arrival
         qp->established = true;
         adapter->core->qp_event(qp->core, IB_EVENT_COMM_EST, 0);
     }
-    if (ib_traits[packet->opcode] & IS_RESPONSE)
-        ib_requester_receive(qp, packet);
-    else
-        ib_responder_receive(qp, packet);
+    if (marked)
+        ib_congestion_marked(qp);
+    dispatch(qp, packet);
+}
+
+/* Its sender would wait for an answer, so an RC request goes to its QP whatever is wrong with it.
+ */
+static bool is_rc_request(const uint8_t *bytes, size_t length)
+{
+    return length >= IB_BTH_SIZE && bytes[0] <= OP_UNKNOWN_REQUEST &&
+           !(ib_traits[bytes[0]] & IS_RESPONSE);
 }
 
 static void receive(struct ib_adapter *adapter, const struct ib_arrival *arrival,
@@ -42,8 +70,19 @@ static void receive(struct ib_adapter *adapter, const struct ib_arrival *arrival
 {
     struct ib_packet packet;
     enum ib_counter verdict = ib_packet_parse(&packet, bytes, length);
-    if (verdict != IB_RECEIVED)
-        return drop(adapter, verdict);
+    if (verdict != IB_RECEIVED) {
+        if (!is_rc_request(bytes, length))
+            return drop(adapter, verdict);
+        packet.opcode = OP_UNKNOWN_REQUEST;
+    }
+    struct ib_arrival unmarked;
+    bool marked =
+        !adapter->link->has_lids && (arrival->sender.traffic_class & IB_ECN_MARK) == IB_ECN_MARK;
+    if (marked) { /* a reply must not carry the mark back */
+        unmarked = *arrival;
+        unmarked.sender.traffic_class &= ~IB_ECN_MARK;
+        arrival = &unmarked;
+    }
     bool datagram = ib_traits[packet.opcode] & HAS_DETH;
     if (datagram && arrival->multicast)
         return ib_multicast_receive(adapter, arrival, &packet);
@@ -51,16 +90,31 @@ static void receive(struct ib_adapter *adapter, const struct ib_arrival *arrival
         return ib_mad_receive(adapter, &arrival->sender, &packet, false);
 
     struct ib_qp *qp = ib_qp_find(adapter, packet.dest_qp);
-    if (!qp)
-        drop(adapter, IB_DROPPED_NO_QP);
-    else if (datagram != qp->datagram)
+    if (!qp) {
+        if (!arrival->multicast)
+            ib_recovery_disown(adapter, &arrival->sender, &packet);
+        return drop(adapter, IB_DROPPED_NO_QP);
+    }
+    if (datagram != qp->datagram)
         drop(adapter, IB_DROPPED_BAD_OPCODE);
     else if (datagram)
         ib_datagram_receive(qp, arrival, &packet);
-    else if (qp->core->state != SOFT_RTR && qp->core->state != SOFT_RTS)
+    else if (qp->core->state < SOFT_RTR)
         drop(adapter, IB_DROPPED_QP_STATE);
     else
-        receive_connected(qp, arrival, &packet);
+        receive_connected(qp, arrival, &packet, marked);
+}
+
+/* Nobody is at that address, so its QPs are not merely paused. */
+void ib_returned(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
+                 size_t length)
+{
+    struct ib_qp *qp;
+    drop(adapter, IB_DROPPED_UNREACHABLE);
+    ib_mad_returned(adapter, path, bytes, length);
+    LIST_FOREACH (qp, &adapter->timed, in_timed)
+        if (qp->requester.probe_at && comes_by(adapter, path, &qp->route.path))
+            qp->requester.peer_gone = true;
 }
 
 static bool happens(struct impairment *impairment, double share)

@@ -6,8 +6,6 @@
  */
 #include "engine.h"
 
-#define MAX_WINDOW 256
-#define FIRST_WINDOW 64
 #define MAX_READ_CHUNK 60
 /* With a shorter timeout than this there is no time to wait for an ACK that we did not ask for. */
 #define PATIENT_TIMEOUT (100 * MILLISECOND)
@@ -16,12 +14,16 @@ void ib_requester_start(struct ib_qp *qp, uint32_t psn)
 {
     struct requester *r = &qp->requester;
     r->head_psn = r->unacked = r->next = r->unsent = r->index_psn = r->asked_psn = psn;
+    r->answered = r->recovery.horizon = psn;
     r->index = r->asked_index = qp->core->sq.head;
-    /* The kernel charges a socket about twice a packet's size for it. */
-    uint32_t room = qp->adapter->link ? qp->adapter->link->buffer_size / (2 * qp->mtu + 256) : 0;
-    r->threshold = r->max_window = LESSER(GREATER(room, 4), MAX_WINDOW);
-    r->window = LESSER(r->max_window, FIRST_WINDOW);
-    r->read_chunk = LESSER(r->max_window / 2, MAX_READ_CHUNK);
+    ib_congestion_start(qp);
+    r->read_chunk = LESSER(qp->congestion.room / 2, MAX_READ_CHUNK);
+}
+
+void ib_requester_set_fetching(struct ib_qp *qp, bool fetching)
+{
+    qp->adapter->fetching += fetching - qp->requester.fetching;
+    qp->requester.fetching = fetching;
 }
 
 /* Carry on from a PSN between unacked and unsent. */
@@ -47,17 +49,18 @@ void ib_requester_fail(struct ib_qp *qp, enum soft_status status, const char *wh
     ib_qp_fail(qp, why);
 }
 
-/* Completions keep their order, so a faulty request waits until it is the oldest. Returns 0. */
-static uint32_t refuse(struct ib_qp *qp, enum soft_status status, const char *why)
+/* Completions keep their order, so a faulty request waits until it is the oldest. Returns false. */
+static bool refuse(struct ib_qp *qp, const struct soft_wr *wr, enum soft_status status,
+                   const char *why)
 {
-    if (qp->requester.index == qp->core->sq.head)
+    if (wr == soft_queue_at(&qp->core->sq, qp->core->sq.head))
         ib_requester_fail(qp, status, why);
-    return 0;
+    return false;
 }
 
-static uint32_t refuse_buffer(struct ib_qp *qp)
+static bool refuse_buffer(struct ib_qp *qp, const struct soft_wr *wr)
 {
-    return refuse(qp, SOFT_LOC_PROT_ERR,
+    return refuse(qp, wr, SOFT_LOC_PROT_ERR,
                   "a request's buffer is outside its region, the region "
                   "is closed, or it lacks the permission");
 }
@@ -73,35 +76,42 @@ static bool is_mapped(struct ib_qp *qp, const struct soft_wr *wr)
     return count >= 0;
 }
 
+/* Packets that the peer has reported, or reported lost, have left the network. */
+static uint32_t in_flight(const struct requester *r)
+{
+    uint32_t from = r->recovery.fates ? psn_later(r->answered, r->recovery.horizon) : r->unacked;
+    return psn_before(from, r->next) ? r->next - from : 0;
+}
+
 /* An ACK costs both sides a system call, so ask only when someone is waiting for it. */
 static bool needs_ack(const struct ib_qp *qp, const struct soft_wr *wr, bool last)
 {
     const struct requester *r = &qp->requester;
-    if (r->probing || r->next - r->asked_psn >= r->window / 4 ||
-        r->next + 1 - r->unacked >= r->window)
+    uint32_t window = qp->congestion.window;
+    if (r->probing || r->next - r->asked_psn >= window / 4 || in_flight(r) + 1 >= window)
         return true;
     return last && (wr->flags & SOFT_SIGNALED || r->asking_for ||
                     r->index - r->asked_index >= qp->core->sq.capacity / 4 ||
                     (qp->route.timeout && qp->route.timeout < PATIENT_TIMEOUT));
 }
 
-/* These two return how many PSNs they used, or 0 to stop. `done` packets of wr lie before next. */
-static uint32_t send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done)
+/* In what follows, `done` packets of wr lie before the one at hand. */
+static bool send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                      bool ask)
 {
     const struct soft_api *core = qp->adapter->core;
-    struct requester *r = &qp->requester;
     uint32_t offset = done * qp->mtu, length = LESSER(qp->mtu, wr->length - offset);
     bool last = offset + length == wr->length;
     if (!done && !last && !is_mapped(qp, wr))
-        return refuse_buffer(qp);
+        return refuse_buffer(qp, wr);
 
     bool write = wr->opcode == SOFT_WRITE || wr->opcode == SOFT_WRITE_WITH_IMM;
     bool immediate = wr->opcode == SOFT_SEND_WITH_IMM || wr->opcode == SOFT_WRITE_WITH_IMM;
     int position = last ? (done ? AT_LAST : AT_ONLY) + immediate : done ? AT_MIDDLE : AT_FIRST;
     struct ib_packet packet = {
         .opcode = (write ? OP_WRITE : OP_SEND) + position,
-        .ack_request = needs_ack(qp, wr, last),
-        .psn = r->next,
+        .ack_request = ask,
+        .psn = psn,
         .address = wr->remote_address,
         .rkey = wr->rkey,
         .dma_length = wr->length,
@@ -114,50 +124,111 @@ static uint32_t send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t d
     if (count >= 0)
         ib_qp_send(qp, &packet, pieces, count);
     core->pd_release(qp->core->pd);
-    if (count < 0)
-        return refuse_buffer(qp);
-    if (packet.ack_request) {
-        r->asked_psn = r->next;
-        r->asked_index = r->index;
-    }
-    return 1;
+    return count >= 0 || refuse_buffer(qp, wr);
 }
 
-static uint32_t send_fetch(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done)
+static void send_fetch(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                       uint32_t packets)
 {
-    struct requester *r = &qp->requester;
     uint32_t offset = done * qp->mtu;
-    uint32_t length = LESSER((r->read_chunk - done % r->read_chunk) * qp->mtu, wr->length - offset);
-    uint32_t packets = packets_in(qp, length);
-    if (r->next != r->unacked && r->next + packets - r->unacked > r->window)
-        return 0;
-    if (r->next == r->unsent) {
-        if (!r->max_reads)
-            return refuse(qp, SOFT_LOC_QP_OP_ERR,
-                          "a READ or atomic needs an initiator depth above 0");
-        if (wr->opcode != SOFT_READ && wr->length != 8)
-            return refuse(qp, SOFT_LOC_LEN_ERR, "an atomic needs a buffer of 8 bytes");
-        if (!done && wr->length && !is_mapped(qp, wr))
-            return refuse_buffer(qp);
-        if (r->reads_begun - r->reads_done >= r->max_reads)
-            return 0;
-        r->read_ends[r->reads_begun++ % MAX_READS] = r->next + packets;
-    }
     bool swap = wr->opcode == SOFT_COMPARE_AND_SWAP;
     struct ib_packet packet = {
         .opcode = wr->opcode == SOFT_READ ? OP_READ_REQUEST
                   : swap                  ? OP_COMPARE_SWAP
                                           : OP_FETCH_ADD,
         .ack_request = true,
-        .psn = r->next,
+        .psn = psn,
         .address = wr->remote_address + offset,
         .rkey = wr->rkey,
-        .dma_length = length,
+        .dma_length = LESSER(packets * qp->mtu, wr->length - offset),
         .swap_add = swap ? wr->swap : wr->compare_add,
         .compare = swap ? wr->compare_add : 0,
     };
     ib_qp_send(qp, &packet, NULL, 0);
-    r->asked_psn = r->next;
+}
+
+static void count_resent(struct ib_qp *qp, uint32_t psn, uint32_t packets)
+{
+    qp->requester.retransmits++;
+    qp->adapter->counters[IB_RETRANSMITTED]++;
+    ib_recovery_resent(qp, psn, packets);
+}
+
+/* Send one packet again out of turn. It asks for `packets` of a READ's response. */
+bool ib_requester_resend(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                         uint32_t packets)
+{
+    if (wr_fetches(wr))
+        send_fetch(qp, wr, done, psn, packets);
+    else if (!send_data(qp, wr, done, psn, false))
+        return false;
+    count_resent(qp, psn, packets);
+    return true;
+}
+
+/* All the adapter's READs are answered into one socket, so its QPs share the room there. */
+static bool fetch_fits(const struct ib_qp *qp, uint32_t packets)
+{
+    const struct requester *r = &qp->requester;
+    uint32_t from = r->recovery.fates ? r->answered : r->unacked;
+    uint32_t share = qp->congestion.room / GREATER(qp->adapter->fetching, 1);
+    return !psn_before(from, r->next) ||
+           r->next + packets - from <= LESSER(qp->congestion.window, share);
+}
+
+static bool begin_fetch(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t packets)
+{
+    struct requester *r = &qp->requester;
+    if (!r->max_reads)
+        return refuse(qp, wr, SOFT_LOC_QP_OP_ERR,
+                      "a READ or atomic needs an initiator depth above 0");
+    if (wr->opcode != SOFT_READ && wr->length != 8)
+        return refuse(qp, wr, SOFT_LOC_LEN_ERR, "an atomic needs a buffer of 8 bytes");
+    if (!done && wr->length && !is_mapped(qp, wr))
+        return refuse_buffer(qp, wr);
+    if (r->reads_begun - r->reads_done >= r->max_reads)
+        return false;
+    r->read_ends[r->reads_begun++ % MAX_READS] = r->next + packets;
+    ib_requester_set_fetching(qp, true);
+    return true;
+}
+
+/* Send the packet at `next`. Returns how many PSNs it used, or 0 if it must wait. */
+static uint32_t send_next(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done)
+{
+    struct requester *r = &qp->requester;
+    bool fresh = r->next == r->unsent, fetches = wr_fetches(wr);
+    if (!fresh && !ib_recovery_lacks(qp, wr, r->next))
+        return 1;
+    uint32_t packets = fetches ? rest_of_chunk(qp, wr, done) : 1;
+    if (r->next + packets - r->unacked > SPAN ||
+        (wr->flags & SOFT_FENCE && fresh && !done && r->reads_begun != r->reads_done))
+        return 0;
+    if (!pace_allows(qp, r->paced_until)) {
+        ib_wake_at(qp, r->send_at = r->paced_until - PACING_SLACK);
+        return 0;
+    }
+
+    bool asks = fetches || needs_ack(qp, wr, done + 1 == packets_in(qp, wr->length));
+    if (!fetches) {
+        if (!send_data(qp, wr, done, r->next, asks))
+            return 0;
+    } else if (fetch_fits(qp, packets) && (!fresh || begin_fetch(qp, wr, done, packets))) {
+        send_fetch(qp, wr, done, r->next, packets);
+    } else {
+        return 0;
+    }
+    pace(qp, &r->paced_until, packets * ib_congestion_gap(qp, true));
+    if (asks) {
+        r->asked_psn = r->next;
+        r->asked_index = r->index;
+    }
+    if (!fresh) {
+        count_resent(qp, r->next, packets);
+    } else if (asks && !r->timed_at) {
+        r->timed_psn = r->next;
+        r->timed_at = qp->adapter->now;
+    }
     return packets;
 }
 
@@ -166,31 +237,20 @@ void ib_requester_send(struct ib_qp *qp)
     struct requester *r = &qp->requester;
     const struct soft_queue *sq = &qp->core->sq;
     while (qp->core->state == SOFT_RTS && !r->resume_at && r->index < sq->tail &&
-           r->next - r->unacked < (r->probing ? 1 : r->window)) {
+           (r->probing ? r->next == r->unacked : in_flight(r) < qp->congestion.window)) {
         const struct soft_wr *wr = soft_queue_at(sq, r->index);
-        uint32_t done = r->next - r->index_psn;
-        bool fresh = r->next == r->unsent;
-        if (wr->flags & SOFT_FENCE && fresh && !done && r->reads_begun != r->reads_done)
-            return;
-        uint32_t used = wr_fetches(wr) ? send_fetch(qp, wr, done) : send_data(qp, wr, done);
+        uint32_t done = r->next - r->index_psn, used = send_next(qp, wr, done);
         if (!used)
-            return;
-
-        if (!fresh) {
-            r->retransmits++;
-            qp->adapter->counters[IB_RETRANSMITTED]++;
-        } else if (!r->timed_at && r->asked_psn == r->next) {
-            r->timed_psn = r->next;
-            r->timed_at = qp->adapter->now;
-        }
+            break;
         r->next += used;
-        if (fresh)
-            r->unsent = r->next;
+        r->unsent = psn_later(r->unsent, r->next);
         if (done + used == packets_in(qp, wr->length)) {
             r->index++;
             r->index_psn = r->next;
         }
         if (!r->probe_at)
-            ib_requester_start_timers(qp);
+            ib_retries_start(qp);
     }
+    if (r->recovery.poll_due && qp->core->state == SOFT_RTS)
+        ib_recovery_poll(qp);
 }

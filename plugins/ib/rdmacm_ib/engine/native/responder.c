@@ -2,7 +2,10 @@
  *
  * A key is checked again for every packet, so closing a region stops a transfer at once. Packets
  * that ask for an ACK share one at the end of their batch, and the others one after ACK_DELAY.
+ * A request that we cannot serve always gets a NAK, and gets it again if it is repeated.
  */
+#include <stdlib.h>
+
 #include "engine.h"
 
 #define ACK_DELAY (4 * MILLISECOND)
@@ -27,10 +30,16 @@ static bool is_answering(const struct responder *r)
 void ib_responder_flush(struct ib_qp *qp)
 {
     struct responder *r = &qp->responder;
-    if (!r->owed || is_answering(r) || qp->failure)
+    if (is_answering(r) || (qp->core->state != SOFT_RTR && qp->core->state != SOFT_RTS))
         return;
-    send_syndrome(qp, r->owed, r->expected - (r->owed == ACK_WITHOUT_CREDITS));
-    r->owed = r->ack_at = 0;
+    bool not_ready = (r->owed & SYNDROME_KIND) == KIND_RNR;
+    bool reports = r->report_owed || (r->owed && r->early.count);
+    if (r->owed && (not_ready || !reports))
+        send_syndrome(qp, r->owed, r->expected - (r->owed == ACK_WITHOUT_CREDITS));
+    if (reports)
+        ib_recovery_report(qp);
+    if (r->owed || reports)
+        r->owed = r->ack_at = r->report_owed = 0;
 }
 
 /* A NAK that is already owed acknowledges as much as an ACK would. */
@@ -38,11 +47,15 @@ void ib_responder_acknowledge(struct ib_qp *qp)
 {
     if (!qp->responder.owed)
         qp->responder.owed = ACK_WITHOUT_CREDITS;
-    if (!qp->owing) {
-        qp->owing = true;
-        qp->next_owing = qp->adapter->owing;
-        qp->adapter->owing = qp;
-    }
+    ib_defer(qp);
+}
+
+void ib_responder_repeat_last_word(struct ib_qp *qp, const struct ib_packet *packet)
+{
+    const struct responder *r = &qp->responder;
+    bool asks = packet->ack_request || packet->opcode == OP_POLL;
+    if (r->last_word && asks && !(ib_traits[packet->opcode] & IS_RESPONSE))
+        send_syndrome(qp, r->last_word, r->last_word_psn);
 }
 
 /* Have the requester go back to the expected PSN, and ignore what it sends until it has. */
@@ -57,7 +70,7 @@ static void ask_again(struct ib_qp *qp, uint8_t syndrome)
 static bool refuse(struct ib_qp *qp, uint8_t syndrome, uint32_t psn, const char *why)
 {
     drop(qp->adapter, IB_DROPPED_REFUSED);
-    send_syndrome(qp, syndrome, psn);
+    send_syndrome(qp, qp->responder.last_word = syndrome, qp->responder.last_word_psn = psn);
     ib_qp_fail(qp, why);
     return false;
 }
@@ -65,6 +78,7 @@ static bool refuse(struct ib_qp *qp, uint8_t syndrome, uint32_t psn, const char 
 static bool not_ready(struct ib_qp *qp)
 {
     drop(qp->adapter, IB_DROPPED_NO_RECEIVE);
+    ib_reorder_clear(qp, &qp->responder.early);
     ask_again(qp, KIND_RNR | qp->responder.min_rnr_timer);
     return false;
 }
@@ -110,8 +124,10 @@ static bool send_read_response(struct ib_qp *qp, struct answer *answer)
 static void send_answers(struct ib_qp *qp)
 {
     struct responder *r = &qp->responder;
-    for (int sent = 0; sent < ANSWER_BURST && is_answering(r); sent++) {
-        struct answer *answer = &r->answers[r->answers_done % MAX_READS];
+    for (int sent = 0; sent < ANSWER_BURST && is_answering(r) && pace_allows(qp, r->paced_until);
+         sent++) {
+        struct answer *answer = &r->answers[r->answers_done % MAX_ANSWERS];
+        pace(qp, &r->paced_until, ib_congestion_gap(qp, false));
         if (answer->atomic) {
             struct ib_packet packet = {
                 .opcode = OP_ATOMIC_ACK,
@@ -134,7 +150,7 @@ static void queue_answer(struct ib_qp *qp, struct answer answer)
 {
     struct responder *r = &qp->responder;
     bool waiting = is_answering(r);
-    r->answers[r->answers_begun++ % MAX_READS] = answer;
+    r->answers[r->answers_begun++ % MAX_ANSWERS] = answer;
     if (!waiting)
         send_answers(qp);
 }
@@ -249,7 +265,7 @@ static void execute_fetch(struct ib_qp *qp, const struct ib_packet *packet, unsi
     else if (!answer.atomic || execute_atomic(qp, packet, &answer.address_or_original)) {
         r->expected += packets_in(qp, packet->dma_length);
         r->msn++;
-        r->owed = r->ack_at = 0; /* the response acknowledges all before it */
+        r->owed = r->ack_at = r->repeats = 0; /* the response acknowledges all before it */
         queue_answer(qp, answer);
     }
 }
@@ -261,6 +277,8 @@ static const char *flaw_in(const struct ib_qp *qp, const struct ib_packet *packe
                       : traits & IS_WRITE   ? SOFT_REMOTE_WRITE
                       : traits & HAS_ATOMIC ? SOFT_REMOTE_ATOMIC
                                             : SOFT_REMOTE_READ;
+    if (!traits)
+        return "the peer sent a request that is malformed, or of a kind that this QP lacks";
     if (r->arriving != (traits & IS_FIRST ? 0 : traits & (IS_SEND | IS_WRITE)))
         return "the peer's packets do not make up a message";
     if (traits & IS_LAST ? packet->length > qp->mtu : packet->length != qp->mtu)
@@ -269,7 +287,7 @@ static const char *flaw_in(const struct ib_qp *qp, const struct ib_packet *packe
         return "the peer's request is longer than 2 GiB";
     if (access & ~r->access)
         return "the peer tried a READ, WRITE or atomic that this QP does not allow";
-    if (!(traits & HAS_PAYLOAD) && r->answers_begun - r->answers_done == MAX_READS)
+    if (!(traits & HAS_PAYLOAD) && r->answers_begun - r->answers_done == MAX_ANSWERS)
         return "the peer has more READs and atomics under way than it may";
     return NULL;
 }
@@ -301,12 +319,12 @@ static void execute(struct ib_qp *qp, const struct ib_packet *packet, unsigned t
         ib_wake_at(qp, r->ack_at = qp->adapter->now + ACK_DELAY);
 }
 
-/* The requester has gone back. It will also ask again for the answers that come after this one. */
+/* A requester that goes back will also ask again for the answers that come after this one. */
 static void answer_again(struct ib_qp *qp, struct answer answer)
 {
     struct responder *r = &qp->responder;
-    while (is_answering(r)) {
-        const struct answer *newest = &r->answers[(r->answers_begun - 1) % MAX_READS];
+    while (is_answering(r) && !qp->selective) {
+        const struct answer *newest = &r->answers[(r->answers_begun - 1) % MAX_ANSWERS];
         if (!psn_before(answer.psn, newest->psn + packets_in(qp, newest->remaining)))
             break;
         r->answers_begun--;
@@ -315,34 +333,75 @@ static void answer_again(struct ib_qp *qp, struct answer answer)
         queue_answer(qp, answer);
 }
 
+static void count_repeat(struct responder *r, uint32_t psn)
+{
+    if (r->repeats && r->repeated_psn == psn) {
+        r->repeats++;
+    } else if (r->repeats <= 1) {
+        r->repeated_psn = psn;
+        r->repeats = 1;
+    }
+}
+
+/* A straggler may name a region that has rightly been closed since, so a NAK from here does not end
+ * this QP. Only a requester that still waits for that PSN takes any notice of it. */
 static void repeat(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits, uint32_t psn)
 {
     struct responder *r = &qp->responder;
     drop(qp->adapter, IB_DROPPED_DUPLICATE);
-    if (traits & HAS_PAYLOAD) {
+    if (!traits || traits & HAS_PAYLOAD) {
         ib_responder_acknowledge(qp);
     } else if (traits & HAS_ATOMIC) {
         for (uint32_t i = 0; i < LESSER(r->atomics_done, MAX_READS); i++)
             if (r->atomics[i].psn == psn)
                 return answer_again(qp,
                                     (struct answer){r->atomics[i].original, psn, .atomic = true});
-    } else if (r->access & SOFT_REMOTE_READ &&
-               packets_in(qp, packet->dma_length) <= r->expected - psn &&
-               permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ)) {
-        /* A straggler may name a region that has rightly been closed since, so that is no error. */
+        send_syndrome(qp, NAK_INVALID_REQUEST, psn);
+    } else if (!(r->access & SOFT_REMOTE_READ) ||
+               packets_in(qp, packet->dma_length) > r->expected - psn) {
+        send_syndrome(qp, NAK_INVALID_REQUEST, psn);
+    } else if (!permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ)) {
+        send_syndrome(qp, NAK_ACCESS, psn);
+    } else {
+        count_repeat(r, psn);
         answer_again(qp, read_answer(packet, psn));
     }
+}
+
+/* The peer hears at once of a new gap, and otherwise when it asks. */
+static void keep_for_later(struct ib_qp *qp, const struct ib_packet *packet, uint32_t psn)
+{
+    struct responder *r = &qp->responder;
+    uint32_t packets = packet->opcode == OP_READ_REQUEST ? packets_in(qp, packet->dma_length) : 1;
+    if (psn - r->expected + packets > SPAN || !ib_reorder_keep(qp, &r->early, psn, packet))
+        return drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
+    if (packet->ack_request || psn_before(psn_later(r->horizon, r->expected), psn))
+        ib_responder_acknowledge(qp);
+    r->horizon = psn_later(r->horizon, psn + packets);
+}
+
+static void execute_in_order(struct ib_qp *qp, const struct ib_packet *packet)
+{
+    struct responder *r = &qp->responder;
+    execute(qp, packet, ib_traits[packet->opcode]);
+    for (struct early_packet *next; (next = ib_reorder_take(qp, &r->early, r->expected));) {
+        execute(qp, &next->packet, ib_traits[next->packet.opcode]);
+        ib_responder_acknowledge(qp);
+        free(next);
+    }
+    r->horizon = psn_later(r->horizon, r->expected);
 }
 
 void ib_responder_receive(struct ib_qp *qp, const struct ib_packet *packet)
 {
     struct responder *r = &qp->responder;
-    unsigned traits = ib_traits[packet->opcode];
     uint32_t psn = psn_extend(packet->psn, r->expected);
     if (psn == r->expected)
-        return execute(qp, packet, traits);
+        return execute_in_order(qp, packet);
     if (psn_before(psn, r->expected))
-        return repeat(qp, packet, traits, psn);
+        return repeat(qp, packet, ib_traits[packet->opcode], psn);
+    if (qp->selective && !r->refusing)
+        return keep_for_later(qp, packet, psn);
     drop(qp->adapter, IB_DROPPED_OUT_OF_SEQUENCE);
     if (!r->refusing)
         ask_again(qp, NAK_SEQUENCE);

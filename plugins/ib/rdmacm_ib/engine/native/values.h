@@ -38,6 +38,8 @@ enum ib_counter {
     IB_DROPPED_CONGESTED,
     IB_DROPPED_UNREACHABLE,
     IB_DROPPED_IMPAIRED,
+    IB_CNP_SENT,
+    IB_CNP_RECEIVED,
     IB_COUNTERS
 };
 
@@ -63,6 +65,7 @@ struct ib_packet {
     uint32_t msn;
     uint64_t original; /* AtomicAckETH */
     uint32_t immediate;
+    uint32_t round, horizon; /* with source_qp, our own header for selective repeat */
     const uint8_t *payload;
     uint32_t length; /* without the padding */
 };
