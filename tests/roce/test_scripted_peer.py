@@ -97,6 +97,39 @@ def test_a_write_that_contradicts_itself_places_nothing(peer, opcode, claimed, c
     assert (region.view, peer.end.qp.state) == (bytes(512), QpState.ERR)
 
 
+@pytest.mark.parametrize(
+    ("opcode", "rest"),
+    [
+        *((reserved, bytes(32)) for reserved in (0x15, *range(0x18, 0x20))),
+        (wire.READ_REQUEST, bytes(8)),
+        (wire.READ_REQUEST, bytes(20)),
+        (wire.SEND_ONLY, bytes(4100)),
+        (wire.SEND_ONLY_WITH_INVALIDATE, b"\0\0\x12\x34"),
+    ],
+    ids=lambda value: hex(value if isinstance(value, int) else len(value)),
+)
+def test_a_request_that_we_cannot_serve_draws_a_nak_each_time_it_comes(peer, opcode, rest):
+    peer.end.expect(8192)
+    for _ in range(2):
+        peer.send(opcode, 0, rest)
+        assert peer.answer() == (0, wire.INVALID_REQUEST)
+    assert peer.end.qp.state is QpState.ERR
+    assert "the peer" in peer.end.qp.failure
+
+
+def test_a_repeated_request_that_can_no_longer_be_served_draws_a_nak(peer):
+    region = peer.end.region(8)
+    request = reth(region, 8)
+    peer.send(wire.READ_REQUEST, 0, request)
+    assert peer.receive().opcode == wire.READ_ONLY
+    region.close()
+    peer.send(wire.READ_REQUEST, 0, request)
+    assert peer.answer() == (0, wire.ACCESS_ERROR)
+    peer.send(wire.FETCH_ADD, 0, bytes(28))
+    assert peer.answer() == (0, wire.INVALID_REQUEST)
+    assert peer.end.qp.state is QpState.RTS  # They may have been stragglers.
+
+
 def test_a_nak_sends_us_back_to_its_psn(peer):
     peer.end.send(noise(1000))
     last = peer.receive_until(lambda packet: packet.psn == 3)
@@ -154,7 +187,7 @@ def test_any_ip_id_passes_and_nothing_else_that_is_wrong(peer):
     peer.send(wire.SEND_ONLY, 0, b"no", flags=0)
     peer.send_raw(bytes(20))
     peer.send_raw(b"short")
-    peer.send(0x1F, 0)
+    peer.send(0x5F, 0)
     peer.send(wire.ACK, 0)
     peer.send(wire.SEND_ONLY, 0, b"hi", ip_id=0xBEEF)
     peer.end.completion()

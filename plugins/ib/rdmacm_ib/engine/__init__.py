@@ -1,4 +1,4 @@
-"""A software channel adapter: RC and UD queue pairs in C, over a link that is given to it."""
+"""A software channel adapter: RC, UC and UD queue pairs in C, over a link that is given to it."""
 
 from rdmacm_ib.engine.adapter import CAPABILITIES, MAD_SIZE, Adapter, Mad
 from rdmacm_ib.engine.link import Link, LocalLink, Port, engine_api

@@ -15,6 +15,8 @@ from rdmacm_core.verbs import (
     GRH_SIZE,
     AddressHandle,
     AhAttr,
+    AsyncEvent,
+    AsyncEventType,
     BufferLike,
     Capabilities,
     Completion,
@@ -45,6 +47,11 @@ CAPABILITIES = Capabilities(
     two_step_disconnect=True,
     autonomous=True,
     movable_regions=True,
+    send_with_invalidate=True,
+    memory_windows=True,
+    solicited_events=True,
+    async_events=True,
+    unreliable_connections=True,
     max_connect_data=56,
     max_accept_data=196,
     max_reject_data=148,
@@ -58,6 +65,11 @@ CAPABILITIES = Capabilities(
 
 _LINGER = 0.05  # Seconds that the link stays open with no user, for the next connection.
 _MADS_PER_TURN = 64
+_PORT_CHANGES = {
+    "gid": AsyncEventType.GID_CHANGE,
+    "lid": AsyncEventType.LID_CHANGE,
+    "pkeys": AsyncEventType.PKEY_CHANGE,
+}
 
 
 class Mad(NamedTuple):
@@ -195,7 +207,10 @@ class Adapter(SoftDevice):
             )
         if port.mtu not in (256, 512, 1024, 2048, 4096):
             raise InvalidArgument(f"an MTU is a power of two from 256 to 4096, not {port.mtu}")
-        self.ports[number - 1] = port
+        before, self.ports[number - 1] = self.ports[number - 1], port
+        for field, change in _PORT_CHANGES.items():
+            if getattr(before, field) != getattr(port, field):
+                self.report_event(AsyncEvent(change, port=number))
         lib.ib_port_set(
             self.native, number, port.gid, port.lid, port.mtu, list(port.pkeys), len(port.pkeys)
         )
@@ -210,11 +225,15 @@ class Adapter(SoftDevice):
         A QP on it that has an alternate path migrates at once, and its peer follows.
         """
         self._check_port(number)
-        self._active[number - 1] = active
+        before, self._active[number - 1] = self._active[number - 1], active
         lib.ib_port_activate(self.native, number, active)
+        if active != before:
+            change = AsyncEventType.PORT_ACTIVE if active else AsyncEventType.PORT_ERR
+            self.report_event(AsyncEvent(change, port=number))
 
     def counters(self) -> dict[str, int]:
-        """Packets `sent`, `received` and `retransmitted`, and `dropped_...` for each reason."""
+        """Return the counts of packets `sent`, `received` and `retransmitted`, of congestion
+        notices (`cnp_sent`, `cnp_received`), and `dropped_...` for each reason."""
         self._check()
         values = ffi.new("uint64_t[]", lib.IB_COUNTERS)
         lib.ib_counters_read(self.native, values)

@@ -1,4 +1,4 @@
-"""RC and UD queue pairs, driven by `modify` as a real adapter's are."""
+"""RC, UC and UD queue pairs, driven by `modify` as a real adapter's are."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Unsupported
 from rdmacm_core.soft import SoftDomain, SoftQueuePair
 from rdmacm_core.transport import Notification, service
-from rdmacm_core.verbs import AhAttr, QpAttr, QpAttrMask, QpInit, QpState, QpType
+from rdmacm_core.verbs import AhAttr, AsyncEventType, QpAttr, QpAttrMask, QpInit, QpState, QpType
 from rdmacm_ib.engine._native import ffi, lib
 from rdmacm_ib.engine.paths import NO_PATH, pack_path, unpack_path
 
@@ -31,39 +31,24 @@ class MigrationState(IntEnum):
 
 _M = QpAttrMask
 _STATE, _AV, _ALT_PATH = int(_M.STATE), int(_M.AV), int(_M.ALT_PATH)
-# The attributes that each legal transition needs, as in ibv_modify_qp(3).
+_INIT = _M.PKEY_INDEX | _M.PORT
+_RTR = _M.AV | _M.PATH_MTU | _M.DEST_QPN | _M.RQ_PSN
+_RESPONDER = _M.MAX_DEST_RD_ATOMIC | _M.MIN_RNR_TIMER
+_REQUESTER = _M.MAX_QP_RD_ATOMIC | _M.RETRY_CNT | _M.RNR_RETRY | _M.TIMEOUT
+_TYPES = QpType.RC, QpType.UC, QpType.UD
+# The attributes that each legal transition needs on each type, as in ibv_modify_qp(3).
 _REQUIRED: dict[tuple[QpType, QpState, QpState], int] = {
     (kind, before, after): int(mask)
-    for before, after, rc, ud in (
-        (QpState.RESET, QpState.RESET, 0, 0),
-        (QpState.ERR, QpState.RESET, 0, 0),
-        (
-            QpState.RESET,
-            QpState.INIT,
-            _M.PKEY_INDEX | _M.PORT | _M.ACCESS_FLAGS,
-            _M.PKEY_INDEX | _M.PORT | _M.QKEY,
-        ),
-        (QpState.INIT, QpState.INIT, 0, 0),
-        (
-            QpState.INIT,
-            QpState.RTR,
-            _M.AV
-            | _M.PATH_MTU
-            | _M.DEST_QPN
-            | _M.RQ_PSN
-            | _M.MAX_DEST_RD_ATOMIC
-            | _M.MIN_RNR_TIMER,
-            0,
-        ),
-        (
-            QpState.RTR,
-            QpState.RTS,
-            _M.SQ_PSN | _M.MAX_QP_RD_ATOMIC | _M.RETRY_CNT | _M.RNR_RETRY | _M.TIMEOUT,
-            _M.SQ_PSN,
-        ),
-        (QpState.RTS, QpState.RTS, 0, 0),
-    )
-    for kind, mask in ((QpType.RC, rc), (QpType.UD, ud))
+    for (before, after), masks in {
+        (QpState.RESET, QpState.RESET): (0, 0, 0),
+        (QpState.ERR, QpState.RESET): (0, 0, 0),
+        (QpState.RESET, QpState.INIT): (*[_INIT | _M.ACCESS_FLAGS] * 2, _INIT | _M.QKEY),
+        (QpState.INIT, QpState.INIT): (0, 0, 0),
+        (QpState.INIT, QpState.RTR): (_RTR | _RESPONDER, _RTR, 0),
+        (QpState.RTR, QpState.RTS): (_M.SQ_PSN | _REQUESTER, _M.SQ_PSN, _M.SQ_PSN),
+        (QpState.RTS, QpState.RTS): (0, 0, 0),
+    }.items()
+    for kind, mask in zip(_TYPES, masks, strict=True)
 }
 
 
@@ -71,8 +56,8 @@ class AdapterQueuePair(SoftQueuePair):
     """Made in RESET by `ProtectionDomain.create_qp` on an `Adapter`."""
 
     def __init__(self, pd: SoftDomain, init: QpInit, adapter: "Adapter") -> None:
-        if init.qp_type not in (QpType.RC, QpType.UD):
-            raise Unsupported(f"device {adapter.name} has only RC and UD queue pairs")
+        if init.qp_type not in _TYPES:
+            raise Unsupported(f"device {adapter.name} has only RC, UC and UD queue pairs")
         self.on_notification: Callable[[Notification], object] = lambda what: None
         """Hears COMM_EST (the first packet arrived in RTR) and PATH_MIG (the alternate path took
         over), with `service.lock` held."""
@@ -87,7 +72,7 @@ class AdapterQueuePair(SoftQueuePair):
             adapter.release()
             raise
         self._open = True
-        if not lib.ib_qp_attach(self.native, init.qp_type == QpType.UD):
+        if not lib.ib_qp_attach(self.native, init.qp_type):
             self.close()
             raise MemoryError
 
@@ -127,6 +112,18 @@ class AdapterQueuePair(SoftQueuePair):
             *(attr.rnr_retry, attr.alt_pkey_index, attr.alt_port_num, attr.alt_timeout),
             *(attr.path_mig_state, path, pack_path(alternate, ports) if alternate else NO_PATH),
         )
+
+    def tolerate_pauses(self, seconds: float) -> None:
+        """Let the peer be silent for this long before timeouts begin to use up the retries.
+
+        A software peer stops answering while its process is paused. Retries still run out on
+        schedule if the peer is known to be gone, or answers and takes nothing. Raises
+        `InvalidArgument` for a time that is negative or not finite.
+        """
+        self._check()
+        if not 0 <= seconds < 1e9:
+            raise InvalidArgument(f"a pause lasts 0 seconds or more, and not for ever: {seconds}")
+        lib.ib_qp_set_patience(self.native, int(seconds * 1e9))
 
     def attach_multicast(self, gid: bytes) -> None:
         """Receive a group's datagrams on this UD QP. Attaching twice is attaching once."""
@@ -181,6 +178,7 @@ class AdapterQueuePair(SoftQueuePair):
 
     def on_event(self, code: int, detail: int) -> None:
         established = code == lib.IB_EVENT_COMM_EST
+        self._on_async_event(AsyncEventType.COMM_EST if established else AsyncEventType.PATH_MIG)
         self.on_notification(Notification.COMM_EST if established else Notification.PATH_MIG)
 
     def _is_open(self) -> bool:

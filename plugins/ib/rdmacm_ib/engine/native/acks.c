@@ -56,8 +56,8 @@ static void advance(struct ib_qp *qp, uint32_t end)
     r->answered = psn_later(r->answered, end);
     r->recovery.horizon = psn_later(r->recovery.horizon, end);
     while (sq->head < sq->tail && qp->core->state == SOFT_RTS) {
-        uint32_t packets = packets_in(qp, soft_queue_at(sq, sq->head)->length);
-        if (end - r->head_psn < packets)
+        uint32_t packets = wr_packets(qp, soft_queue_at(sq, sq->head));
+        if (end - r->head_psn < packets || sq->head >= r->reached)
             break;
         r->head_psn += packets;
         qp->adapter->core->complete_send(qp->core, SOFT_SUCCESS);
@@ -73,6 +73,8 @@ static void advance(struct ib_qp *qp, uint32_t end)
     } else if (r->probing && r->probes && end != r->unsent) {
         ib_requester_note_loss(qp);
     }
+    if (r->index < sq->head) /* it was at a local request */
+        ib_requester_seek(qp, r->next);
     r->probing = r->lacks_data = r->rereading = false;
     r->rnr_retries = r->resume_at = r->recovery.futile_rounds = 0;
     ib_retries_stop(qp);
@@ -90,7 +92,7 @@ static void retire_answered(struct ib_qp *qp)
         const struct soft_wr *wr = soft_queue_at(sq, index);
         if (wr_fetches(wr))
             break;
-        reach += packets_in(qp, wr->length);
+        reach += wr_packets(qp, wr);
     }
     if (psn_before(end, reach))
         reach = end;

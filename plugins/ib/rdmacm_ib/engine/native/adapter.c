@@ -40,13 +40,20 @@ void ib_defer(struct ib_qp *qp)
     }
 }
 
+static uint64_t tick(struct ib_qp *qp)
+{
+    if (qp->type == IB_UC)
+        return ib_unreliable_tick(qp);
+    uint64_t deadline = ib_responder_tick(qp);
+    return earlier(deadline, ib_requester_tick(qp));
+}
+
 static void run_timers(struct ib_adapter *adapter)
 {
     uint64_t soonest = 0;
     for (struct ib_qp *qp = LIST_FIRST(&adapter->timed), *next; qp; qp = next) {
         next = LIST_NEXT(qp, in_timed);
-        uint64_t deadline = ib_responder_tick(qp);
-        deadline = earlier(deadline, ib_requester_tick(qp));
+        uint64_t deadline = tick(qp);
         if (!deadline) {
             LIST_REMOVE(qp, in_timed);
             qp->timed = false;
@@ -124,8 +131,10 @@ static void transmit(struct soft_engine *engine, struct soft_qp *core_qp)
     struct ib_adapter *adapter = (struct ib_adapter *)engine;
     struct ib_qp *qp = core_qp->context;
     adapter->now = adapter->core->now();
-    if (qp->datagram)
+    if (qp->type == IB_UD)
         ib_datagram_send(qp);
+    else if (qp->type == IB_UC)
+        ib_unreliable_send(qp);
     else
         ib_requester_send(qp);
     flush(adapter);

@@ -1,4 +1,4 @@
-"""Builds the RC and UD engine, with the link of the local subnet."""
+"""Builds the RC, UC and UD engine, with the link of the local subnet."""
 
 import re
 from pathlib import Path

@@ -15,6 +15,7 @@ static enum soft_status send_one(struct ib_qp *qp, const struct soft_wr *wr)
         return SOFT_LOC_LEN_ERR;
     struct ib_packet packet = {
         .opcode = wr->opcode == SOFT_SEND ? OP_UD_SEND : OP_UD_SEND_IMM,
+        .solicited = wr->flags & SOFT_SOLICITED,
         .pkey = pkey_at(adapter, path.port, qp->route.pkey_index),
         .dest_qp = wr->remote_qpn,
         .psn = qp->requester.next++,
@@ -65,7 +66,8 @@ void ib_datagram_receive(struct ib_qp *qp, const struct ib_arrival *arrival,
         .opcode = SOFT_WC_RECV,
         .byte_len = IB_GRH_SIZE + packet->length,
         .flags = (sender->is_global ? SOFT_WC_GRH : 0) |
-                 (packet->opcode == OP_UD_SEND_IMM ? SOFT_WC_WITH_IMM : 0),
+                 (packet->opcode == OP_UD_SEND_IMM ? SOFT_WC_WITH_IMM : 0) |
+                 (packet->solicited ? SOFT_WC_SOLICITED : 0),
         .imm_data = packet->immediate,
         .src_qp = packet->source_qp,
         .slid = sender->lid,

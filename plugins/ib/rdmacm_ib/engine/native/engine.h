@@ -12,6 +12,7 @@
 #define MILLISECOND 1000000ull
 #define MAX_READS 128 /* READs and atomics under way, each way */
 #define MAX_GROUPS 16 /* of one QP */
+#define BURST 64      /* packets that no window holds back, so that other QPs get a turn */
 #define MAX_MADS 4096
 #define QP_BUCKETS 1024
 #define MAX_ANSWERS (2 * MAX_READS)   /* half of them for requests that are repeated */
@@ -71,9 +72,10 @@ struct requester {
     uint32_t answered;  /* the peer has executed all before this; its data may have been lost */
     uint64_t index;     /* the work request that next lies in, */
     uint32_t index_psn; /* and where that starts */
+    uint64_t reached;   /* requests before this one have been sent whole, or executed */
 
-    uint32_t asked_psn; /* the last to ask for an ACK */
-    uint64_t asked_index;
+    uint32_t asked_psn;             /* the last to ask for an ACK */
+    uint64_t asked_index;           /* the last request whose end that covers */
     uint32_t lossy_for, asking_for; /* packets until a loss, or a missing ACK, is forgotten */
     bool probing, lacks_data, rereading, fetching;
     struct reorder_buffer early;
@@ -127,7 +129,8 @@ struct ib_qp {
     struct ib_adapter *adapter;
     LIST_ENTRY(ib_qp) in_bucket, in_timed, in_members;
     struct ib_qp *next_deferred;
-    bool datagram, timed, deferred;
+    enum ib_qp_type type;
+    bool timed, deferred;
     uint64_t patience; /* for how long the peer's silence costs no retry */
     uint32_t group_count;
     uint8_t groups[MAX_GROUPS][16];
@@ -232,6 +235,10 @@ bool ib_qp_place(struct ib_qp *qp, const struct soft_wr *wr, uint32_t offset, co
 /* requester.c */
 void ib_requester_start(struct ib_qp *qp, uint32_t psn);
 void ib_requester_send(struct ib_qp *qp);
+bool ib_requester_send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                            bool ask);
+bool ib_requester_execute(struct ib_qp *qp, struct soft_wr *wr);
+void ib_requester_ask(struct ib_qp *qp);
 bool ib_requester_resend(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
                          uint32_t packets);
 void ib_requester_seek(struct ib_qp *qp, uint32_t psn);
@@ -301,8 +308,32 @@ static inline uint32_t rest_of_chunk(const struct ib_qp *qp, const struct soft_w
 
 static inline bool wr_fetches(const struct soft_wr *wr)
 {
-    return wr->opcode >= SOFT_READ;
+    return wr->opcode >= SOFT_READ && wr->opcode <= SOFT_FETCH_AND_ADD;
 }
+
+/* How many PSNs a work request takes. */
+static inline uint32_t wr_packets(const struct ib_qp *qp, const struct soft_wr *wr)
+{
+    return soft_is_local(wr) ? 0 : packets_in(qp, wr->length);
+}
+
+/* placement.c */
+struct verdict {
+    uint8_t nak; /* 0 if the request was executed, and KIND_RNR if it found no receive */
+    const char *why;
+    bool completed; /* a receive has completed with the error */
+};
+
+extern const struct verdict ib_bad_access;
+const char *ib_flaw_in(const struct ib_qp *qp, const struct ib_packet *packet);
+bool ib_permits(struct ib_qp *qp, uint32_t rkey, uint64_t address, uint32_t length,
+                enum soft_access access);
+struct verdict ib_place(struct ib_qp *qp, const struct ib_packet *packet);
+
+/* unreliable.c */
+void ib_unreliable_send(struct ib_qp *qp);
+void ib_unreliable_receive(struct ib_qp *qp, const struct ib_packet *packet);
+uint64_t ib_unreliable_tick(struct ib_qp *qp);
 
 /* responder.c */
 void ib_responder_receive(struct ib_qp *qp, const struct ib_packet *packet);

@@ -9,6 +9,7 @@ struct ib_adapter;
 struct ib_engine_api;
 struct ib_link;
 
+enum ib_qp_type { IB_RC = 2, IB_UC, IB_UD }; /* as ibv_qp_type */
 enum ib_event { IB_EVENT_COMM_EST, IB_EVENT_PATH_MIG };
 
 struct ib_mad {
@@ -57,7 +58,7 @@ bool ib_mad_poll(struct ib_adapter *adapter, bool about_to_sleep);
 uint32_t ib_mad_take(struct ib_adapter *adapter, struct ib_mad *mad);
 
 uint32_t ib_qp_next_number(struct ib_adapter *adapter);
-bool ib_qp_attach(void *core_qp, bool datagram);
+bool ib_qp_attach(void *core_qp, enum ib_qp_type type);
 /* Returns NULL, or what is wrong. */
 const char *ib_qp_modify(void *core_qp, uint32_t from_state, const struct ib_qp_attr *attr);
 void ib_qp_query(void *core_qp, struct ib_qp_status *status);

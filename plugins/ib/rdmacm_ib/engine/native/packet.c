@@ -10,19 +10,27 @@
 #define WRITE (IS_WRITE | HAS_PAYLOAD)
 #define READ_DATA (IS_RESPONSE | HAS_PAYLOAD)
 
+/* clang-format off */
+#define SENDS_AND_WRITES(base, kind) \
+    [base + OP_SEND + AT_FIRST] = kind | SEND | IS_FIRST, \
+    [base + OP_SEND + AT_MIDDLE] = kind | SEND, \
+    [base + OP_SEND + AT_LAST] = kind | SEND | IS_LAST, \
+    [base + OP_SEND + AT_LAST_IMM] = kind | SEND | IS_LAST | HAS_IMMEDIATE, \
+    [base + OP_SEND + AT_ONLY] = kind | SEND | IS_ONLY, \
+    [base + OP_SEND + AT_ONLY_IMM] = kind | SEND | IS_ONLY | HAS_IMMEDIATE, \
+    [base + OP_WRITE + AT_FIRST] = kind | WRITE | IS_FIRST | HAS_RETH, \
+    [base + OP_WRITE + AT_MIDDLE] = kind | WRITE, \
+    [base + OP_WRITE + AT_LAST] = kind | WRITE | IS_LAST, \
+    [base + OP_WRITE + AT_LAST_IMM] = kind | WRITE | IS_LAST | HAS_IMMEDIATE, \
+    [base + OP_WRITE + AT_ONLY] = kind | WRITE | IS_ONLY | HAS_RETH, \
+    [base + OP_WRITE + AT_ONLY_IMM] = kind | WRITE | IS_ONLY | HAS_RETH | HAS_IMMEDIATE
+/* clang-format on */
+
 const uint16_t ib_traits[256] = {
-    [OP_SEND + AT_FIRST] = SEND | IS_FIRST,
-    [OP_SEND + AT_MIDDLE] = SEND,
-    [OP_SEND + AT_LAST] = SEND | IS_LAST,
-    [OP_SEND + AT_LAST_IMM] = SEND | IS_LAST | HAS_IMMEDIATE,
-    [OP_SEND + AT_ONLY] = SEND | IS_ONLY,
-    [OP_SEND + AT_ONLY_IMM] = SEND | IS_ONLY | HAS_IMMEDIATE,
-    [OP_WRITE + AT_FIRST] = WRITE | IS_FIRST | HAS_RETH,
-    [OP_WRITE + AT_MIDDLE] = WRITE,
-    [OP_WRITE + AT_LAST] = WRITE | IS_LAST,
-    [OP_WRITE + AT_LAST_IMM] = WRITE | IS_LAST | HAS_IMMEDIATE,
-    [OP_WRITE + AT_ONLY] = WRITE | IS_ONLY | HAS_RETH,
-    [OP_WRITE + AT_ONLY_IMM] = WRITE | IS_ONLY | HAS_RETH | HAS_IMMEDIATE,
+    SENDS_AND_WRITES(0, 0),
+    SENDS_AND_WRITES(OP_UC, IS_UC),
+    [OP_SEND_LAST_INV] = SEND | IS_LAST | HAS_IETH,
+    [OP_SEND_ONLY_INV] = SEND | IS_ONLY | HAS_IETH,
     [OP_READ_REQUEST] = IS_ONLY | HAS_RETH,
     [OP_READ_FIRST] = READ_DATA | IS_FIRST | HAS_AETH,
     [OP_READ_MIDDLE] = READ_DATA,
@@ -44,7 +52,7 @@ static size_t header_length(unsigned traits)
 {
     return IB_BTH_SIZE + (traits & HAS_DETH ? 8 : 0) + (traits & HAS_RETH ? 16 : 0) +
            (traits & HAS_ATOMIC ? 28 : 0) + (traits & HAS_AETH ? 4 : 0) +
-           (traits & HAS_ORIGINAL ? 8 : 0) + (traits & HAS_IMMEDIATE ? 4 : 0) +
+           (traits & HAS_ORIGINAL ? 8 : 0) + (traits & (HAS_IMMEDIATE | HAS_IETH) ? 4 : 0) +
            (traits & HAS_ROUND ? 12 : 0);
 }
 
@@ -104,7 +112,7 @@ enum ib_counter ib_packet_parse(struct ib_packet *packet, const uint8_t *bytes, 
     }
     if (traits & HAS_ORIGINAL)
         packet->original = pull(&at, 8);
-    if (traits & HAS_IMMEDIATE)
+    if (traits & (HAS_IMMEDIATE | HAS_IETH))
         packet->immediate = pull(&at, 4);
     if (traits & HAS_ROUND) {
         packet->round = pull(&at, 4);
@@ -146,7 +154,7 @@ size_t ib_packet_emit(const struct ib_packet *packet, uint8_t *header)
     }
     if (traits & HAS_ORIGINAL)
         push(&at, 8, packet->original);
-    if (traits & HAS_IMMEDIATE)
+    if (traits & (HAS_IMMEDIATE | HAS_IETH))
         push(&at, 4, packet->immediate);
     if (traits & HAS_ROUND) {
         push(&at, 4, packet->round);

@@ -16,7 +16,10 @@ enum ib_opcode {
     OP_ATOMIC_ACK,
     OP_COMPARE_SWAP,
     OP_FETCH_ADD,
+    OP_SEND_LAST_INV = 0x16,
+    OP_SEND_ONLY_INV,
     OP_UNKNOWN_REQUEST = 0x1f, /* reserved; it stands for every RC request that we cannot read */
+    OP_UC = 0x20,              /* added to a SEND's or WRITE's */
     OP_UD_SEND = 0x64,
     OP_UD_SEND_IMM,
     OP_CNP = 0x81,
@@ -42,6 +45,8 @@ enum ib_trait {
     IS_WRITE = 1 << 10,
     IS_RESPONSE = 1 << 11,
     HAS_ROUND = 1 << 12,
+    HAS_IETH = 1 << 13,
+    IS_UC = 1 << 14,
 };
 
 /* Zero for an opcode that the engine lacks. */

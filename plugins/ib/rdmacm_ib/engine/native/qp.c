@@ -46,7 +46,7 @@ uint32_t ib_qp_next_number(struct ib_adapter *adapter)
     return number;
 }
 
-bool ib_qp_attach(void *core_qp, bool datagram)
+bool ib_qp_attach(void *core_qp, enum ib_qp_type type)
 {
     struct soft_qp *core = core_qp;
     struct ib_adapter *adapter = (struct ib_adapter *)core->engine;
@@ -55,7 +55,7 @@ bool ib_qp_attach(void *core_qp, bool datagram)
         return false;
     qp->core = core;
     qp->adapter = adapter;
-    qp->datagram = datagram;
+    qp->type = type;
     ib_adapter_enter(adapter);
     core->context = qp;
     LIST_INSERT_HEAD(&adapter->buckets[core->qp_num % QP_BUCKETS], qp, in_bucket);
@@ -143,6 +143,8 @@ bool ib_qp_migrate(struct ib_qp *qp)
     qp->alternate = (struct route){0};
     qp->migration = MIGRATED;
     qp->adapter->core->qp_event(qp->core, IB_EVENT_PATH_MIG, 0);
+    if (qp->type == IB_UC)
+        return true;
     /* The ACK carries MigReq, so the peer follows even if we have nothing else to send. */
     ib_responder_acknowledge(qp);
     if (state == SOFT_RTS)
@@ -189,7 +191,7 @@ static const char *check(const struct ib_qp *qp, const struct ib_qp_attr *attr,
     if (mask & SET_MIGRATION && attr->migration > ARMED)
         return "path_mig_state is 0 to 2";
     if (mask & SET_MIGRATION && attr->migration != MIGRATED &&
-        (qp->datagram || !(mask & SET_ALT_PATH || qp->alternate.path.port)))
+        (qp->type == IB_UD || !(mask & SET_ALT_PATH || qp->alternate.path.port)))
         return "there is no alternate path to arm";
     return NULL;
 }

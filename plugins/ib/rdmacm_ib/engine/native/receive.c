@@ -15,6 +15,8 @@ static void dispatch(struct ib_qp *qp, const struct ib_packet *packet)
     qp->requester.peer_heard = true;
     if (packet->opcode == OP_CNP)
         ib_congestion_notified(qp);
+    else if (traits & IS_UC)
+        ib_unreliable_receive(qp, packet);
     else if (traits & HAS_ROUND)
         ib_recovery_receive(qp, packet);
     else if (traits & IS_RESPONSE)
@@ -65,6 +67,15 @@ static bool is_rc_request(const uint8_t *bytes, size_t length)
            !(ib_traits[bytes[0]] & IS_RESPONSE);
 }
 
+/* The standard has a packet of another transport dropped with no answer. */
+static bool suits(const struct ib_qp *qp, uint8_t opcode)
+{
+    unsigned traits = ib_traits[opcode];
+    if (opcode == OP_CNP)
+        return qp->type != IB_UD;
+    return qp->type == (traits & HAS_DETH ? IB_UD : traits & IS_UC ? IB_UC : IB_RC);
+}
+
 static void receive(struct ib_adapter *adapter, const struct ib_arrival *arrival,
                     const uint8_t *bytes, size_t length)
 {
@@ -95,7 +106,7 @@ static void receive(struct ib_adapter *adapter, const struct ib_arrival *arrival
             ib_recovery_disown(adapter, &arrival->sender, &packet);
         return drop(adapter, IB_DROPPED_NO_QP);
     }
-    if (datagram != qp->datagram)
+    if (!suits(qp, packet.opcode))
         drop(adapter, IB_DROPPED_BAD_OPCODE);
     else if (datagram)
         ib_datagram_receive(qp, arrival, &packet);

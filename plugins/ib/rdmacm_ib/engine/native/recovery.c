@@ -65,8 +65,8 @@ void ib_recovery_mend(struct ib_qp *qp)
     for (uint32_t psn = r->unacked, run; psn_before(psn, end) && resent < qp->congestion.window;
          psn += run) {
         const struct soft_wr *wr;
-        while (psn - start >= packets_in(qp, (wr = soft_queue_at(&qp->core->sq, index))->length)) {
-            start += packets_in(qp, wr->length);
+        while (psn - start >= wr_packets(qp, (wr = soft_queue_at(&qp->core->sq, index)))) {
+            start += wr_packets(qp, wr);
             index++;
         }
         run = 1;

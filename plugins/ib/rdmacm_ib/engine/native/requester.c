@@ -15,7 +15,8 @@ void ib_requester_start(struct ib_qp *qp, uint32_t psn)
     struct requester *r = &qp->requester;
     r->head_psn = r->unacked = r->next = r->unsent = r->index_psn = r->asked_psn = psn;
     r->answered = r->recovery.horizon = psn;
-    r->index = r->asked_index = qp->core->sq.head;
+    r->index = r->reached = qp->core->sq.head;
+    r->asked_index = r->index - 1;
     ib_congestion_start(qp);
     r->read_chunk = LESSER(qp->congestion.room / 2, MAX_READ_CHUNK);
 }
@@ -34,8 +35,8 @@ void ib_requester_seek(struct ib_qp *qp, uint32_t psn)
     r->next = r->asked_psn = psn;
     r->index_psn = r->head_psn;
     for (r->index = sq->head; r->index < sq->tail; r->index++) {
-        uint32_t packets = packets_in(qp, soft_queue_at(sq, r->index)->length);
-        if (psn - r->index_psn < packets)
+        uint32_t packets = wr_packets(qp, soft_queue_at(sq, r->index));
+        if (psn - r->index_psn < packets || r->index >= r->reached)
             break;
         r->index_psn += packets;
     }
@@ -95,9 +96,39 @@ static bool needs_ack(const struct ib_qp *qp, const struct soft_wr *wr, bool las
                     (qp->route.timeout && qp->route.timeout < PATIENT_TIMEOUT));
 }
 
+static uint8_t opcode_for(const struct soft_wr *wr, bool first, bool last)
+{
+    if (last && wr->opcode == SOFT_SEND_WITH_INV)
+        return first ? OP_SEND_ONLY_INV : OP_SEND_LAST_INV;
+    bool write = wr->opcode == SOFT_WRITE || wr->opcode == SOFT_WRITE_WITH_IMM;
+    bool immediate = wr->opcode == SOFT_SEND_WITH_IMM || wr->opcode == SOFT_WRITE_WITH_IMM;
+    int position = last ? (first ? AT_ONLY : AT_LAST) + immediate : first ? AT_FIRST : AT_MIDDLE;
+    return (write ? OP_WRITE : OP_SEND) + position;
+}
+
+/* Ask for an ACK with an empty duplicate, which any responder answers and none executes. */
+void ib_requester_ask(struct ib_qp *qp)
+{
+    struct ib_packet packet = {
+        .opcode = OP_WRITE + AT_ONLY, .ack_request = true, .psn = qp->requester.unacked - 1};
+    ib_qp_send(qp, &packet, NULL, 0);
+}
+
+/* Bind or invalidate a window. */
+bool ib_requester_execute(struct ib_qp *qp, struct soft_wr *wr)
+{
+    enum soft_status status = qp->adapter->core->execute_local(qp->core, wr);
+    return !status ||
+           refuse(
+               qp, wr, status,
+               wr->opcode == SOFT_BIND_MW
+                   ? "a window that is bound must be free, and lie in an open region with MW_BIND"
+                   : "only the present key of a window can be invalidated");
+}
+
 /* In what follows, `done` packets of wr lie before the one at hand. */
-static bool send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
-                      bool ask)
+bool ib_requester_send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done, uint32_t psn,
+                            bool ask)
 {
     const struct soft_api *core = qp->adapter->core;
     uint32_t offset = done * qp->mtu, length = LESSER(qp->mtu, wr->length - offset);
@@ -105,17 +136,15 @@ static bool send_data(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done,
     if (!done && !last && !is_mapped(qp, wr))
         return refuse_buffer(qp, wr);
 
-    bool write = wr->opcode == SOFT_WRITE || wr->opcode == SOFT_WRITE_WITH_IMM;
-    bool immediate = wr->opcode == SOFT_SEND_WITH_IMM || wr->opcode == SOFT_WRITE_WITH_IMM;
-    int position = last ? (done ? AT_LAST : AT_ONLY) + immediate : done ? AT_MIDDLE : AT_FIRST;
     struct ib_packet packet = {
-        .opcode = (write ? OP_WRITE : OP_SEND) + position,
+        .opcode = opcode_for(wr, !done, last) + (qp->type == IB_UC ? OP_UC : 0),
+        .solicited = last && wr->flags & SOFT_SOLICITED && wr->opcode != SOFT_WRITE,
         .ack_request = ask,
         .psn = psn,
         .address = wr->remote_address,
         .rkey = wr->rkey,
         .dma_length = wr->length,
-        .immediate = wr->imm_data,
+        .immediate = wr->opcode == SOFT_SEND_WITH_INV ? wr->rkey : wr->imm_data,
         .length = length,
     };
     struct iovec pieces[SOFT_MAX_SGE];
@@ -160,7 +189,7 @@ bool ib_requester_resend(struct ib_qp *qp, const struct soft_wr *wr, uint32_t do
 {
     if (wr_fetches(wr))
         send_fetch(qp, wr, done, psn, packets);
-    else if (!send_data(qp, wr, done, psn, false))
+    else if (!ib_requester_send_data(qp, wr, done, psn, false))
         return false;
     count_resent(qp, psn, packets);
     return true;
@@ -193,6 +222,36 @@ static bool begin_fetch(struct ib_qp *qp, const struct soft_wr *wr, uint32_t don
     return true;
 }
 
+static bool is_fenced(const struct requester *r, const struct soft_wr *wr)
+{
+    return wr->flags & SOFT_FENCE && r->reads_begun != r->reads_done;
+}
+
+/* A local request takes effect in its turn to be sent, and completes after those before it. */
+static bool pass_local(struct ib_qp *qp, struct soft_wr *wr)
+{
+    struct requester *r = &qp->requester;
+    if (r->index < r->reached)
+        return true;
+    if (is_fenced(r, wr) || !ib_requester_execute(qp, wr))
+        return false;
+    if (r->index == qp->core->sq.head) {
+        qp->adapter->core->complete_send(qp->core, SOFT_SUCCESS);
+    } else if (wr->flags & SOFT_SIGNALED) {
+        if (r->asked_index + 1 != r->index)
+            ib_requester_ask(qp);
+        r->asked_index = r->index;
+    }
+    return true;
+}
+
+static void pass_request(struct requester *r)
+{
+    r->index++;
+    r->index_psn = r->next;
+    r->reached = GREATER(r->reached, r->index);
+}
+
 /* Send the packet at `next`. Returns how many PSNs it used, or 0 if it must wait. */
 static uint32_t send_next(struct ib_qp *qp, const struct soft_wr *wr, uint32_t done)
 {
@@ -201,17 +260,16 @@ static uint32_t send_next(struct ib_qp *qp, const struct soft_wr *wr, uint32_t d
     if (!fresh && !ib_recovery_lacks(qp, wr, r->next))
         return 1;
     uint32_t packets = fetches ? rest_of_chunk(qp, wr, done) : 1;
-    if (r->next + packets - r->unacked > SPAN ||
-        (wr->flags & SOFT_FENCE && fresh && !done && r->reads_begun != r->reads_done))
+    if (r->next + packets - r->unacked > SPAN || (fresh && !done && is_fenced(r, wr)))
         return 0;
     if (!pace_allows(qp, r->paced_until)) {
         ib_wake_at(qp, r->send_at = r->paced_until - PACING_SLACK);
         return 0;
     }
 
-    bool asks = fetches || needs_ack(qp, wr, done + 1 == packets_in(qp, wr->length));
+    bool asks = fetches || needs_ack(qp, wr, done + 1 == wr_packets(qp, wr));
     if (!fetches) {
-        if (!send_data(qp, wr, done, r->next, asks))
+        if (!ib_requester_send_data(qp, wr, done, r->next, asks))
             return 0;
     } else if (fetch_fits(qp, packets) && (!fresh || begin_fetch(qp, wr, done, packets))) {
         send_fetch(qp, wr, done, r->next, packets);
@@ -221,7 +279,7 @@ static uint32_t send_next(struct ib_qp *qp, const struct soft_wr *wr, uint32_t d
     pace(qp, &r->paced_until, packets * ib_congestion_gap(qp, true));
     if (asks) {
         r->asked_psn = r->next;
-        r->asked_index = r->index;
+        r->asked_index = r->index - (done + packets < wr_packets(qp, wr));
     }
     if (!fresh) {
         count_resent(qp, r->next, packets);
@@ -238,16 +296,20 @@ void ib_requester_send(struct ib_qp *qp)
     const struct soft_queue *sq = &qp->core->sq;
     while (qp->core->state == SOFT_RTS && !r->resume_at && r->index < sq->tail &&
            (r->probing ? r->next == r->unacked : in_flight(r) < qp->congestion.window)) {
-        const struct soft_wr *wr = soft_queue_at(sq, r->index);
+        struct soft_wr *wr = soft_queue_at(sq, r->index);
+        if (soft_is_local(wr)) {
+            if (!pass_local(qp, wr))
+                break;
+            pass_request(r);
+            continue;
+        }
         uint32_t done = r->next - r->index_psn, used = send_next(qp, wr, done);
         if (!used)
             break;
         r->next += used;
         r->unsent = psn_later(r->unsent, r->next);
-        if (done + used == packets_in(qp, wr->length)) {
-            r->index++;
-            r->index_psn = r->next;
-        }
+        if (done + used == wr_packets(qp, wr))
+            pass_request(r);
         if (!r->probe_at)
             ib_retries_start(qp);
     }

@@ -1,18 +1,13 @@
 /* The RC responder: it executes requests in order, once each, and answers in the same order.
  *
- * A key is checked again for every packet, so closing a region stops a transfer at once. Packets
- * that ask for an ACK share one at the end of their batch, and the others one after ACK_DELAY.
- * A request that we cannot serve always gets a NAK, and gets it again if it is repeated.
+ * Packets that ask for an ACK share one at the end of their batch, and the others one after
+ * ACK_DELAY. A request that we cannot serve always gets a NAK, and gets it again if it is repeated.
  */
 #include <stdlib.h>
 
 #include "engine.h"
 
 #define ACK_DELAY (4 * MILLISECOND)
-#define ANSWER_BURST 64 /* packets of READ responses at a time, so that other QPs get a turn */
-#define MAX_MESSAGE (1u << 31)
-
-static const char BAD_ACCESS[] = "the peer used a wrong key or range, or lacks the permission";
 
 static void send_syndrome(struct ib_qp *qp, uint8_t syndrome, uint32_t psn)
 {
@@ -66,31 +61,23 @@ static void ask_again(struct ib_qp *qp, uint8_t syndrome)
     ib_responder_acknowledge(qp);
 }
 
-/* This and the functions that execute a request return whether it was executed. */
-static bool refuse(struct ib_qp *qp, uint8_t syndrome, uint32_t psn, const char *why)
+/* End the QP. This and the functions that execute a request return whether it was executed. */
+static bool refuse(struct ib_qp *qp, uint32_t psn, struct verdict verdict)
 {
+    struct responder *r = &qp->responder;
     drop(qp->adapter, IB_DROPPED_REFUSED);
-    send_syndrome(qp, qp->responder.last_word = syndrome, qp->responder.last_word_psn = psn);
-    ib_qp_fail(qp, why);
+    send_syndrome(qp, r->last_word = verdict.nak, r->last_word_psn = psn);
+    if (!verdict.completed)
+        qp->adapter->core->async_event(qp->core, verdict.nak == NAK_ACCESS ? SOFT_QP_ACCESS_ERR
+                                                                           : SOFT_QP_REQ_ERR);
+    ib_qp_fail(qp, verdict.why);
     return false;
 }
 
-static bool not_ready(struct ib_qp *qp)
+static bool refuse_invalid(struct ib_qp *qp, const char *why)
 {
-    drop(qp->adapter, IB_DROPPED_NO_RECEIVE);
-    ib_reorder_clear(qp, &qp->responder.early);
-    ask_again(qp, KIND_RNR | qp->responder.min_rnr_timer);
-    return false;
-}
-
-static bool permits(struct ib_qp *qp, uint32_t rkey, uint64_t address, uint32_t length,
-                    enum soft_access access)
-{
-    const struct soft_api *core = qp->adapter->core;
-    core->pd_hold(qp->core->pd);
-    enum soft_fault fault = core->resolve(qp->core->pd, rkey, address, length, access, NULL);
-    core->pd_release(qp->core->pd);
-    return !fault;
+    return refuse(qp, qp->responder.expected,
+                  (struct verdict){.nak = NAK_INVALID_REQUEST, .why = why});
 }
 
 static bool send_read_response(struct ib_qp *qp, struct answer *answer)
@@ -107,13 +94,14 @@ static bool send_read_response(struct ib_qp *qp, struct answer *answer)
         .length = data.iov_len,
     };
     core->pd_hold(qp->core->pd);
-    enum soft_fault fault = core->resolve(qp->core->pd, answer->rkey, answer->address_or_original,
-                                          data.iov_len, SOFT_REMOTE_READ, &data.iov_base);
+    enum soft_fault fault =
+        core->resolve_remote(qp->core, answer->rkey, answer->address_or_original, data.iov_len,
+                             SOFT_REMOTE_READ, &data.iov_base);
     if (!fault)
         ib_qp_send(qp, &packet, &data, 1);
     core->pd_release(qp->core->pd);
     if (fault)
-        return refuse(qp, NAK_ACCESS, answer->psn, BAD_ACCESS);
+        return refuse(qp, answer->psn, ib_bad_access);
     answer->begun = true;
     answer->psn++;
     answer->address_or_original += data.iov_len;
@@ -124,8 +112,7 @@ static bool send_read_response(struct ib_qp *qp, struct answer *answer)
 static void send_answers(struct ib_qp *qp)
 {
     struct responder *r = &qp->responder;
-    for (int sent = 0; sent < ANSWER_BURST && is_answering(r) && pace_allows(qp, r->paced_until);
-         sent++) {
+    for (int sent = 0; sent < BURST && is_answering(r) && pace_allows(qp, r->paced_until); sent++) {
         struct answer *answer = &r->answers[r->answers_done % MAX_ANSWERS];
         pace(qp, &r->paced_until, ib_congestion_gap(qp, false));
         if (answer->atomic) {
@@ -160,73 +147,16 @@ static struct answer read_answer(const struct ib_packet *packet, uint32_t psn)
     return (struct answer){packet->address, psn, packet->rkey, packet->dma_length, false, false};
 }
 
-static void complete(struct ib_qp *qp, const struct ib_packet *packet, uint32_t opcode,
-                     enum soft_status status)
-{
-    struct soft_wc wc = {
-        .status = status,
-        .opcode = opcode,
-        .byte_len = qp->responder.placed,
-        .flags = ib_traits[packet->opcode] & HAS_IMMEDIATE ? SOFT_WC_WITH_IMM : 0,
-        .imm_data = packet->immediate,
-    };
-    qp->adapter->core->complete_recv(qp->core, &wc);
-}
-
-static bool execute_send(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
+static bool execute_data(struct ib_qp *qp, const struct ib_packet *packet)
 {
     struct responder *r = &qp->responder;
-    const struct soft_wr *wr = qp->adapter->core->claim_recv(qp->core);
-    if (!wr)
-        return not_ready(qp);
-    if (packet->length > wr->length - r->placed) {
-        complete(qp, packet, SOFT_WC_RECV, SOFT_LOC_LEN_ERR);
-        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
-                      "a message was longer than its receive");
-    }
-    if (!ib_qp_place(qp, wr, r->placed, packet->payload, packet->length)) {
-        complete(qp, packet, SOFT_WC_RECV, SOFT_LOC_PROT_ERR);
-        return refuse(
-            qp, NAK_OPERATION, r->expected,
-            "a receive's buffer is outside its region, or the region is closed or read-only");
-    }
-    r->placed += packet->length;
-    if (traits & IS_LAST)
-        complete(qp, packet, SOFT_WC_RECV, SOFT_SUCCESS);
-    return true;
-}
-
-static bool execute_write(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
-{
-    const struct soft_api *core = qp->adapter->core;
-    struct responder *r = &qp->responder;
-    if (traits & IS_FIRST) {
-        r->address = packet->address;
-        r->rkey = packet->rkey;
-        r->total = packet->dma_length;
-        if (!permits(qp, r->rkey, r->address, r->total, SOFT_REMOTE_WRITE))
-            return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
-    }
-    uint32_t remaining = r->total - r->placed;
-    if (traits & IS_LAST ? packet->length != remaining : packet->length >= remaining)
-        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
-                      "the peer's WRITE is not as long as it said");
-    if (traits & HAS_IMMEDIATE && !core->claim_recv(qp->core))
-        return not_ready(qp);
-
-    void *memory;
-    core->pd_hold(qp->core->pd);
-    enum soft_fault fault = core->resolve(qp->core->pd, r->rkey, r->address + r->placed,
-                                          packet->length, SOFT_REMOTE_WRITE, &memory);
-    if (!fault && packet->length)
-        memcpy(memory, packet->payload, packet->length);
-    core->pd_release(qp->core->pd);
-    if (fault)
-        return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
-    r->placed += packet->length;
-    if (traits & HAS_IMMEDIATE)
-        complete(qp, packet, SOFT_WC_RECV_WRITE_WITH_IMM, SOFT_SUCCESS);
-    return true;
+    struct verdict verdict = ib_place(qp, packet);
+    if (verdict.nak != KIND_RNR)
+        return !verdict.nak || refuse(qp, r->expected, verdict);
+    drop(qp->adapter, IB_DROPPED_NO_RECEIVE);
+    ib_reorder_clear(qp, &r->early);
+    ask_again(qp, KIND_RNR | r->min_rnr_timer);
+    return false;
 }
 
 static bool execute_atomic(struct ib_qp *qp, const struct ib_packet *packet, uint64_t *original)
@@ -235,8 +165,8 @@ static bool execute_atomic(struct ib_qp *qp, const struct ib_packet *packet, uin
     struct responder *r = &qp->responder;
     void *memory = NULL;
     core->pd_hold(qp->core->pd);
-    enum soft_fault fault =
-        core->resolve(qp->core->pd, packet->rkey, packet->address, 8, SOFT_REMOTE_ATOMIC, &memory);
+    enum soft_fault fault = core->resolve_remote(qp->core, packet->rkey, packet->address, 8,
+                                                 SOFT_REMOTE_ATOMIC, &memory);
     bool aligned = !((packet->address | (uintptr_t)memory) % 8);
     *original = packet->compare;
     if (!fault && aligned && packet->opcode == OP_FETCH_ADD)
@@ -245,10 +175,9 @@ static bool execute_atomic(struct ib_qp *qp, const struct ib_packet *packet, uin
         atomic_compare_exchange_strong((_Atomic uint64_t *)memory, original, packet->swap_add);
     core->pd_release(qp->core->pd);
     if (fault)
-        return refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+        return refuse(qp, r->expected, ib_bad_access);
     if (!aligned)
-        return refuse(qp, NAK_INVALID_REQUEST, r->expected,
-                      "the peer's atomic is not aligned to 8 bytes");
+        return refuse_invalid(qp, "the peer's atomic is not aligned to 8 bytes");
     r->atomics[r->atomics_done % MAX_READS].psn = r->expected;
     r->atomics[r->atomics_done++ % MAX_READS].original = *original;
     return true;
@@ -260,8 +189,8 @@ static void execute_fetch(struct ib_qp *qp, const struct ib_packet *packet, unsi
     struct answer answer = read_answer(packet, r->expected);
     answer.atomic = traits & HAS_ATOMIC;
     if (!answer.atomic &&
-        !permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ))
-        refuse(qp, NAK_ACCESS, r->expected, BAD_ACCESS);
+        !ib_permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ))
+        refuse(qp, r->expected, ib_bad_access);
     else if (!answer.atomic || execute_atomic(qp, packet, &answer.address_or_original)) {
         r->expected += packets_in(qp, packet->dma_length);
         r->msn++;
@@ -270,34 +199,12 @@ static void execute_fetch(struct ib_qp *qp, const struct ib_packet *packet, unsi
     }
 }
 
-static const char *flaw_in(const struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
-{
-    const struct responder *r = &qp->responder;
-    uint32_t access = traits & IS_SEND      ? 0
-                      : traits & IS_WRITE   ? SOFT_REMOTE_WRITE
-                      : traits & HAS_ATOMIC ? SOFT_REMOTE_ATOMIC
-                                            : SOFT_REMOTE_READ;
-    if (!traits)
-        return "the peer sent a request that is malformed, or of a kind that this QP lacks";
-    if (r->arriving != (traits & IS_FIRST ? 0 : traits & (IS_SEND | IS_WRITE)))
-        return "the peer's packets do not make up a message";
-    if (traits & IS_LAST ? packet->length > qp->mtu : packet->length != qp->mtu)
-        return "the peer's packets do not fit the path MTU";
-    if (packet->dma_length > MAX_MESSAGE)
-        return "the peer's request is longer than 2 GiB";
-    if (access & ~r->access)
-        return "the peer tried a READ, WRITE or atomic that this QP does not allow";
-    if (!(traits & HAS_PAYLOAD) && r->answers_begun - r->answers_done == MAX_ANSWERS)
-        return "the peer has more READs and atomics under way than it may";
-    return NULL;
-}
-
 static void execute(struct ib_qp *qp, const struct ib_packet *packet, unsigned traits)
 {
     struct responder *r = &qp->responder;
-    const char *flaw = flaw_in(qp, packet, traits);
+    const char *flaw = ib_flaw_in(qp, packet);
     if (flaw) {
-        refuse(qp, NAK_INVALID_REQUEST, r->expected, flaw);
+        refuse_invalid(qp, flaw);
         return;
     }
     r->refusing = false;
@@ -306,13 +213,10 @@ static void execute(struct ib_qp *qp, const struct ib_packet *packet, unsigned t
     if (!(traits & HAS_PAYLOAD))
         return execute_fetch(qp, packet, traits);
 
-    if (traits & IS_FIRST)
-        r->placed = 0;
-    if (!(traits & IS_SEND ? execute_send : execute_write)(qp, packet, traits))
+    if (!execute_data(qp, packet))
         return;
     r->expected++;
     r->msn += !!(traits & IS_LAST);
-    r->arriving = traits & IS_LAST ? 0 : traits & (IS_SEND | IS_WRITE);
     if (packet->ack_request)
         ib_responder_acknowledge(qp);
     else if (!r->ack_at)
@@ -360,7 +264,8 @@ static void repeat(struct ib_qp *qp, const struct ib_packet *packet, unsigned tr
     } else if (!(r->access & SOFT_REMOTE_READ) ||
                packets_in(qp, packet->dma_length) > r->expected - psn) {
         send_syndrome(qp, NAK_INVALID_REQUEST, psn);
-    } else if (!permits(qp, packet->rkey, packet->address, packet->dma_length, SOFT_REMOTE_READ)) {
+    } else if (!ib_permits(qp, packet->rkey, packet->address, packet->dma_length,
+                           SOFT_REMOTE_READ)) {
         send_syndrome(qp, NAK_ACCESS, psn);
     } else {
         count_repeat(r, psn);

@@ -52,14 +52,6 @@ void ib_requester_restart(struct ib_qp *qp)
     ib_requester_send(qp);
 }
 
-/* Any responder acknowledges a duplicate, so an empty one shows whether small packets pass. */
-static void send_empty_duplicate(struct ib_qp *qp)
-{
-    struct ib_packet packet = {
-        .opcode = OP_WRITE + AT_ONLY, .ack_request = true, .psn = qp->requester.unacked - 1};
-    ib_qp_send(qp, &packet, NULL, 0);
-}
-
 static void probe(struct ib_qp *qp)
 {
     struct requester *r = &qp->requester;
@@ -73,7 +65,7 @@ static void probe(struct ib_qp *qp)
         ib_requester_seek(qp, r->unacked);
         if (r->probes >= WORRYING_PROBES) {
             r->recovery.poll_due = true;
-            send_empty_duplicate(qp);
+            ib_requester_ask(qp); /* it shows whether small packets pass */
         }
     }
     ib_retries_schedule_probe(qp);

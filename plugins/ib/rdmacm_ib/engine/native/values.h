@@ -63,8 +63,8 @@ struct ib_packet {
     uint64_t swap_add, compare;
     uint8_t syndrome; /* AETH */
     uint32_t msn;
-    uint64_t original; /* AtomicAckETH */
-    uint32_t immediate;
+    uint64_t original;       /* AtomicAckETH */
+    uint32_t immediate;      /* ImmDt, or the key of an IETH */
     uint32_t round, horizon; /* with source_qp, our own header for selective repeat */
     const uint8_t *payload;
     uint32_t length; /* without the padding */
