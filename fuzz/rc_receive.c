@@ -87,6 +87,11 @@ static void ignore_event(struct soft_qp *qp, uint32_t code, uint32_t detail)
     (void)qp, (void)code, (void)detail;
 }
 
+static void ignore_async_event(struct soft_qp *qp, enum soft_async_event event)
+{
+    (void)qp, (void)event;
+}
+
 /* Stands in for the wire: what the engine sends must be whole, and must be the peer's to see. */
 static void inspect(struct ib_link *link, const struct ib_path *path, const struct iovec *pieces,
                     int count, size_t length)
@@ -113,7 +118,7 @@ static struct soft_qp *make_qp(uint32_t number)
     bool datagram = number == UD_NUMBER;
     struct soft_qp *qp = soft_qp_create(run.adapter, run.pds[0], run.cq, run.cq, run.srq,
                                         (uint32_t[]){8, 8, 2, 2}, number, 0);
-    assert(qp && ib_qp_attach(qp, datagram));
+    assert(qp && ib_qp_attach(qp, datagram ? IB_UD : IB_RC));
     struct ib_qp_attr attr = {
         .access = 15,
         .port = 1,
@@ -149,6 +154,7 @@ static void set_up(void)
     core.now = virtual_now;
     core.engine_watch = never_watch;
     core.qp_event = ignore_event;
+    core.async_event = ignore_async_event;
 
     const char *gid = (const char *)own_gids[run.family];
     run.adapter = ib_adapter_new(&core, 2);
@@ -327,7 +333,7 @@ static void check_requester(void)
     assert(!psn_before(r->unsent, r->next) && sq->head <= r->index && r->index <= sq->tail);
     assert(r->reads_begun - r->reads_done <= r->max_reads);
     /* While a request waits, some timer runs: it cannot hang. */
-    assert(sq->head == sq->tail || r->probe_at || r->resume_at);
+    assert(sq->head == sq->tail || r->probe_at || r->resume_at || r->send_at);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

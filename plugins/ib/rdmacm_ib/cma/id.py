@@ -21,6 +21,8 @@ from rdmacm_ib.engine import AdapterQueuePair, MigrationState
 from rdmacm_ib.path import PathRecord
 
 _MIGRATE = QpAttr(QpAttrMask.PATH_MIG_STATE, path_mig_state=MigrationState.MIGRATED)
+_MOST_RETRIES = 7
+_LONGEST_PAUSE = 70.0  # Seconds. The default keepalive gives up a little sooner.
 _UNHEARD = (RejectReason.INVALID_SERVICE_ID, RejectReason.NO_RESOURCES)
 
 
@@ -303,6 +305,8 @@ class IbCmId(AddressedId):
     def _make_ready(self, qp: AdapterQueuePair) -> None:
         for state in (QpState.INIT, QpState.RTR, QpState.RTS):
             qp.modify(self.init_qp_attr(state))
+        if self.ack_timeout is None and self._connected().retry_count == _MOST_RETRIES:
+            qp.tolerate_pauses(_LONGEST_PAUSE)  # Nobody has asked to fail sooner.
 
     def _flush(self) -> None:
         if self._qp:

@@ -51,7 +51,6 @@ CAPABILITIES = Capabilities(
     memory_windows=True,
     solicited_events=True,
     async_events=True,
-    unreliable_connections=True,
     max_connect_data=56,
     max_accept_data=196,
     max_reject_data=148,
