@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo test test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo test test-adapters test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -13,6 +13,9 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-burst test-released: test-%: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m $* $(ARGS)
+
+test-adapters: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -m adapters tests/kernel $(ARGS)
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m lab tests/lab $(ARGS)
@@ -26,7 +29,7 @@ test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
 lint: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(NATIVE)) fuzz/*.c
+	$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(NATIVE)) fuzz/*.c tests/kernel/standin/*.[ch]
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 

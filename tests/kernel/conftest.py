@@ -1,3 +1,3 @@
-from tests.kernel.fakes import host, standin_library
+from tests.kernel.fakes import adapter, host, standin
 
-__all__ = ["host", "standin_library"]
+__all__ = ["adapter", "host", "standin"]

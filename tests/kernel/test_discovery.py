@@ -81,7 +81,7 @@ def test_v2_on_a_v1_port_is_an_immediate_error(host):
 
 def test_a_silent_peer_is_given_our_version_as_a_possible_cause(host):
     host.add_roce("mlx4_0", ["192.0.2.10"], versions=[V1])
-    host.library.peer_answers = False
+    host.library.settings.peer_answers = False
     with roce_id() as cm_id:
         cm_id.resolve_addr(PEER)
         cm_id.resolve_route()
@@ -96,7 +96,7 @@ def test_a_smaller_mtu_is_installed_as_a_path(host):
         with roce_id(mtu=demanded, tos=106) as cm_id:
             cm_id.resolve_addr(PEER)
             cm_id.resolve_route()
-    paths = [PathRecord.from_bytes(data[8:]) for data in host.library.paths]
+    paths = [PathRecord.from_bytes(data[8:]) for data in host.library.calls("rdma_set_path")]
     assert [(128 << path.mtu, path.traffic_class) for path in paths] == [(512, 106), (2048, 106)]
 
 
@@ -104,7 +104,7 @@ def test_the_zone_of_a_link_local_address_reaches_the_sockaddr_and_comes_back(ho
     host.add_roce("mlx5_0", ["fe80::1%lo"])
     with roce_id() as cm_id:
         cm_id.bind_addr("[fe80::1%lo]:7471")
-        scope = next(iter(host.library.ids.values())).bound[24:28]
+        scope = host.library.calls("rdma_bind_addr")[0][24:28]
         assert int.from_bytes(scope, sys.byteorder) == socket.if_nametoindex("lo")
         assert str(cm_id.local_address) == "[fe80::1%lo]:7471"
 
@@ -122,7 +122,7 @@ def test_a_wildcard_binds_each_address_on_its_own_device(host):
     host.add_iwarp("cxgb4_0", "198.51.100.10")
     with CmId(backend="kernel") as listener:
         listener.listen()
-        bound = [id.bound for id in host.library.ids.values() if id.listening]
+        bound = host.library.calls("rdma_listen")
         assert [socket.inet_ntoa(each[4:8]) for each in bound] == ["192.0.2.10", "198.51.100.10"]
         assert listener.device is None
 
@@ -139,7 +139,7 @@ class TestDemandedDevice:
             assert (cm_id.device.name, cm_id.local_address.host) == ("mlx5_b", "198.51.100.10")
 
     def test_both_are_named_if_the_peer_cannot_be_reached_from_it(self, host):
-        host.library.neighbours_answer = False
+        host.library.settings.neighbours_answer = False
         with roce_id("mlx5_b") as cm_id, pytest.raises(OSError, match=r"mlx5_b.*through mlx5_a"):
             cm_id.resolve_addr(PEER)
 
@@ -186,7 +186,7 @@ class TestDiagnosis:
 
     def test_no_permission(self, host):
         host.add_roce("mlx5_0", ["192.0.2.10"])
-        host.library.failing["ibv_open_device"] = errno.EACCES
+        host.library.fail("ibv_open_device", errno.EACCES)
         assert list(problems(host)) == ["permission"]
 
     def test_port_down(self, host):

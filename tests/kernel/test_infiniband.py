@@ -16,6 +16,7 @@ from rdmacm_core import (
     RdmaOSError,
     Refused,
 )
+from rdmacm_core.kernel._native import ffi
 from rdmacm_core.verbs import QpState
 from rdmacm_ib import IbConfig, PathRecord, gid_address
 
@@ -31,7 +32,7 @@ def new_id(channel=None, **settings):
 
 
 @pytest.fixture(autouse=True)
-def adapter(host):
+def _devices(host):
     host.add_ib("mlx4_0", GID, {0xFFFF: "192.0.2.10", 0x8001: "198.51.100.10", 0x0002: None})
     host.add_roce("mlx4_0", ["203.0.113.10"], number=2)
     host.add_iwarp("cxgb4_0", "2001:db8::10")
@@ -84,14 +85,13 @@ def test_the_device_is_described(host):
     assert list(port.pkeys) == [0xFFFF, 0x8001, 0x0002]
     assert [address.host for address in port.addresses] == ["192.0.2.10", "198.51.100.10"]
     assert device.capabilities.max_read_depth == 16
-    assert not device.capabilities.atomics  # The stand-in reports none.
 
 
 def test_a_gid_address_becomes_a_sockaddr_ib(host):
     with new_id(pkey=0x8001) as cm_id:
         cm_id.bind_addr(f"ib://gid:[{GID}]:7471")
         assert cm_id.local_address == gid_address(GID, 7471)
-        given = next(iter(host.library.ids.values())).bound
+        given = host.library.calls("rdma_bind_addr")[0]
     service_id = bytes.fromhex("0000000001061d2f")
     head = (27).to_bytes(2, sys.byteorder) + b"\x80\x01" + bytes(4)
     assert given[:48] == head + packed(GID) + service_id + b"\xff" * 8 + bytes(8)
@@ -101,7 +101,7 @@ def test_port_zero_is_left_out_of_the_service_id_mask(host):
     with new_id() as cm_id:
         cm_id.bind_addr(gid_address(GID))
         assert cm_id.local_address.port > 0
-        assert next(iter(host.library.ids.values())).bound[32:40] == b"\xff" * 6 + bytes(2)
+        assert host.library.calls("rdma_bind_addr")[0][32:40] == b"\xff" * 6 + bytes(2)
 
 
 @pytest.mark.parametrize("listen_on", [GID, "::"])
@@ -111,18 +111,19 @@ def test_connecting_by_gid_keeps_private_data_from_being_read_as_an_ip_header(ho
         assert request.private_data == b"\x01\x40data".ljust(56, b"\0")
         assert request.id.peer_address == client.local_address
         assert request.id.device is client.device
-        assert [id.sent for id in host.library.ids.values() if id.sent] == [
-            bytes(36) + b"\x01\x40data"
-        ]
+        assert host.library.calls("rdma_connect") == [bytes(36) + b"\x01\x40data"]
 
 
 def test_timers_from_the_settings_reach_both_queue_pairs(host):
     with ExitStack() as stack:
         connect(stack, gid_address(GID), ack_timeout=14, min_rnr_timer=5, tos=3)
-        changes = host.library.modifications
+        changes = [
+            ffi.from_buffer("struct ibv_qp_attr *", data)
+            for data in host.library.calls("ibv_modify_qp")
+        ]
         assert [c.min_rnr_timer for c in changes if c.qp_state == QpState.RTR] == [5, 5]
         assert [c.timeout for c in changes if c.qp_state == QpState.RTS] == [14, 14]
-        assert next(iter(host.library.ids.values())).options == {0: b"\3", 3: b"\x0e"}
+        assert set(host.library.numbers("rdma_set_option")) == {(0, 3), (3, 14)}
 
 
 def test_a_path_from_the_user_replaces_route_resolution(host):
@@ -133,7 +134,7 @@ def test_a_path_from_the_user_replaces_route_resolution(host):
             cm_id.set_option(Option.IB_PATH, b"not a record")
         cm_id.set_option(Option.IB_PATH, path)
         assert cm_id.event.type is EventType.ROUTE_RESOLVED
-        assert host.library.paths == [
+        assert host.library.calls("rdma_set_path") == [
             (0x2B).to_bytes(4, sys.byteorder) + bytes(4) + path.to_bytes()
         ]
         cm_id.create_qp()
