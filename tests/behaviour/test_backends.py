@@ -3,7 +3,7 @@
 import pytest
 
 from rdmacm_core.testing import Target, TransportSuite
-from tests.support import send_only
+from tests.support import pipes
 from tests.support.example import registered
 from tests.support.targets import SOFT_TARGETS
 
@@ -26,9 +26,9 @@ class TestSoftIb(TransportSuite):
         return SOFT_TARGETS["ib"]
 
 
-class TestSendOnly(TransportSuite):
+class TestSendOnlyOverPipes(TransportSuite):
     @pytest.fixture(scope="class")
     @classmethod
-    def target(cls):
-        with registered(send_only):
-            yield Target("sendonly://@rdmacm-test-{}", large=1 << 19, many=50)
+    def target(cls, tmp_path_factory):
+        with registered(pipes):
+            yield Target(f"pipes://{tmp_path_factory.mktemp('pipes')}/{{}}", large=1 << 19, many=50)

@@ -9,6 +9,7 @@ import pytest
 
 from rdmacm_core import pure, testing, transport, verbs
 from rdmacm_core.transport import hooks
+from tests.plugins.signatures import signature
 from tests.support.example import SOURCE
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -62,8 +63,29 @@ def test_service_table_lists_exactly_its_calls():
 @pytest.mark.parametrize("cls", [transport.Transport, transport.TransportId])
 def test_required_methods_are_marked(cls):
     section = PLUGINS.partition(f"### {cls.__name__}\n")[2].partition("\n#")[0]
-    marked = set(re.findall(r"^\| `(\w+)` \| Required", section, re.MULTILINE))
+    marked = set(re.findall(r"^\| `(\w+)[^`]*` \| Required", section, re.MULTILINE))
     assert marked - {"capabilities"} == cls.__abstractmethods__
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        *(transport.Transport, transport.TransportId, transport.IdOwner, type(transport.service)),
+        *(pure.PureDomain, pure.PureQueuePair, pure.FrameStream),
+    ],
+)
+def test_each_method_in_a_table_has_its_signature(cls):
+    methods = {name: getattr(cls, name, None) for name in listed_under(PLUGINS, cls.__name__)}
+    wanted = [f"`{name}{signature(f)}`" for name, f in methods.items() if inspect.isfunction(f)]
+    assert wanted and [each for each in wanted if each not in PLUGINS] == []
+
+
+def test_each_value_has_its_signature():
+    shown = dict(re.findall(r"^- `(\w+)(\(.*\))`$", PLUGINS, re.MULTILINE))
+    values = vars(transport) | vars(verbs)
+    assert shown  # A later field may be left to the reference.
+    for name, parameters in shown.items():
+        assert signature(values[name]).startswith(parameters.removesuffix(")")), name
 
 
 def test_verbs_table_has_each_interface_and_its_required_methods():

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -136,13 +137,25 @@ class ClosingChecks:
     def test_close_raises_in_time_if_the_peer_never_gets_what_was_sent(self, rig: Rig) -> None:
         if rig.backend != "soft":
             pytest.skip("a device receives for a process that is stopped")
-        server, peer = rig.remote(echo, linger=4 * rig.quiet)
+
+        def echo_then_receive(connection: rdma.Connection, parent: Peer) -> bytes:
+            connection.send(connection.recv())
+            return bytes(connection.recv())
+
+        server, peer = rig.remote(echo_then_receive, linger=4 * rig.quiet)
         round_trip(rig, server)
         _stop(peer)
         server.send(b"unheard")
-        with rig.promptly("a short linger"), pytest.raises(rdma.RdmaError):
+        in_doubt = True
+        with rig.promptly("a short linger"), suppress(rdma.RdmaError):
             server.close()
+            in_doubt = False
         assert server.closed
+        if not in_doubt:
+            # A link such as a pipe keeps the data for the peer, and has no READ to ask with.
+            assert not rig.capabilities.read, "close did not wait for the peer to answer"
+            os.kill(peer.pid, signal.SIGCONT)
+            assert peer.hear() == b"unheard"
 
     @needs("read")
     def test_read_that_times_out_no_longer_touches_its_buffer(self, rig: Rig) -> None:

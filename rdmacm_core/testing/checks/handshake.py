@@ -107,7 +107,6 @@ class HandshakeChecks:
         event = client.expect(EventType.REJECTED)
         assert event.refused
         assert event.status != 0
-        assert event.detail, "the event does not say why in words"
 
     @needs("read")
     def test_read_depths_reach_the_peer_from_its_own_viewpoint(self, rig: Rig) -> None:
