@@ -6,9 +6,9 @@ from contextlib import suppress
 import pytest
 
 from rdmacm_core.kernel import diagnosis
-from tests.kernel.fakes import host, standin_library
+from tests.kernel.fakes import host, standin
 
-__all__ = ["host", "standin_library"]
+__all__ = ["host", "standin"]
 
 NIC = ["192.0.2.10"]
 
