@@ -1,14 +1,18 @@
 import asyncio
+import inspect
+import re
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Scheduler, Worker
 from distributed.comm import CommClosedError, connect, listen
 from distributed.protocol import to_serialize
 
 from rdmacm_core import ConfigError, aio
+from rdmacm_core.integrations.dask import RdmaBackend
 from tests.support.targets import SOFT_TARGETS
 
 
@@ -144,3 +148,29 @@ def test_local_cluster():
         assert client.submit(np.arange, 100_000).result().sum() == 4_999_950_000
         addresses = [cluster.scheduler_address, *client.nthreads()]
     assert [address[:17] for address in addresses] == ["rdma://127.0.0.1:"] * 2
+
+
+@in_loop
+async def test_dask_still_reads_a_comms_addresses_by_their_private_names():
+    async with listen("rdma://127.0.0.1", lambda comm: comm.close()) as listener:
+        comm = await connect(listener.contact_address)
+        await comm.close()
+    assert comm.local_info["address"] == comm.local_address
+    assert comm.remote_info["address"] == comm.peer_address == listener.contact_address
+    assert set(re.findall(r"comm\.(_\w+)", inspect.getsource(connect))) == {
+        "_local_addr",
+        "_peer_addr",
+    }
+
+
+@in_loop
+async def test_a_workers_handler_still_leads_to_its_schedulers_address():
+    """The adapter has no public way to learn it, and needs it for a worker on the wildcard."""
+    real = RdmaBackend.get_listener
+    spy = mock.patch.object(RdmaBackend, "get_listener", autospec=True, side_effect=real)
+    options = {"protocol": "rdma", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    async with Scheduler(**options) as scheduler:
+        with spy as get_listener:
+            async with Worker(scheduler.address, **options):
+                _, _, handler, _ = get_listener.call_args.args
+                assert handler.__self__.scheduler.address == scheduler.address
