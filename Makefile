@@ -39,10 +39,12 @@ test-asan test-tsan: test-%: $(VENV)/.built $(VENV)/.extra-test
 soak: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.soak --seconds 600 $(ARGS)
 
-bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench
+bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
 	$(BIN)/python bench/compare.py --plot docs/speed.png $(ARGS)
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/dask_transfer.py
+	$(BIN)/python bench/streams.py
+	$(BIN)/python bench/torch_all_reduce.py
 
 native:
 	RDMACM_BUILD_ONLY=$(ONLY) $(BIN)/python setup.py -q build_ext --inplace --force

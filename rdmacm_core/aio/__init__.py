@@ -1,8 +1,15 @@
-"""Endpoints and event channels for asyncio: the same names, awaited where they wait."""
+"""Endpoints and event channels for asyncio, awaited where they wait, and asyncio's streams."""
 
 from rdmacm_core.aio.channel import EventChannel
 from rdmacm_core.aio.connection import Connection
 from rdmacm_core.aio.endpoints import Listener, Request, connect, listen
+from rdmacm_core.aio.streams import (
+    Server,
+    create_connection,
+    create_server,
+    open_connection,
+    start_server,
+)
 from rdmacm_core.config import EndpointConfig, load_config
 from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
 
@@ -15,7 +22,12 @@ __all__ = [
     "Region",
     "RemoteRegion",
     "Request",
+    "Server",
     "connect",
+    "create_connection",
+    "create_server",
     "listen",
     "load_config",
+    "open_connection",
+    "start_server",
 ]

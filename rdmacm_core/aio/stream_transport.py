@@ -1,0 +1,288 @@
+"""An `asyncio.Transport` over a connection.
+
+The stream is the connection's messages, end to end, and an empty message is its end. Nothing else
+counts as one. Even a program that dies of an exception has its connections closed in good order,
+so a close without that mark is reported as a reset.
+
+One task reads while the protocol wants data, and another writes while there is a backlog. A write
+that finds no backlog goes out at once, as on a socket.
+"""
+
+import asyncio
+import errno
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from rdmacm_core.aio.connection import Connection
+from rdmacm_core.errors import ConnectionClosed, PeerClosed, RdmaError
+
+LARGEST_MESSAGE = 1 << 20
+_LARGEST_AT_ONCE = 64 << 10
+"""A send that may not wait takes a copy, which for more than this costs more than a task."""
+_HIGH_WATER = 64 << 10
+
+
+class StreamTransport(asyncio.Transport):
+    _start_tls_compatible = True  # Without it, asyncio refuses `start_tls`.
+
+    def __init__(
+        self,
+        conn: Connection,
+        protocol: asyncio.BaseProtocol,
+        on_lost: Callable[["StreamTransport"], None] | None = None,
+    ) -> None:
+        ours, theirs = conn.local_address, conn.peer_address
+        names = {"sockname": (ours.host, ours.port), "peername": (theirs.host, theirs.port)}
+        super().__init__({"connection": conn, **names})
+        self._loop = asyncio.get_running_loop()
+        self._conn = conn
+        self._protocol: Any = protocol
+        self._on_lost = on_lost
+        self._closing = self._lost = False
+
+        self._reader: asyncio.Task[None] | None = None
+        self._unread: memoryview | None = None
+        self._reading_paused = self._eof_received = False
+
+        self._writer: asyncio.Task[None] | None = None
+        self._backlog: deque[memoryview] = deque()
+        self._backlog_size = 0
+        self._high_water, self._low_water = _HIGH_WATER, _HIGH_WATER // 4
+        self._writing_paused = self._eof_written = self._eof_sent = False
+
+    def start(self) -> None:
+        """Introduce the transport to its protocol, and begin to read."""
+        self._call(self._protocol.connection_made, self)
+        self._start_reader()
+
+    def get_protocol(self) -> asyncio.BaseProtocol:
+        protocol: asyncio.BaseProtocol = self._protocol
+        return protocol
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+
+    def __repr__(self) -> str:
+        return f"<StreamTransport of {self._conn!r}>"
+
+    # Reading
+
+    def is_reading(self) -> bool:
+        return not (self._reading_paused or self._closing)
+
+    def pause_reading(self) -> None:
+        self._reading_paused = True
+
+    def resume_reading(self) -> None:
+        self._reading_paused = False
+        self._start_reader()
+
+    def _start_reader(self) -> None:
+        if self._reader is None and self.is_reading() and not self._eof_received:
+            self._reader = self._spawn(self._read())
+
+    async def _read(self) -> None:
+        while self.is_reading() and not self._eof_received:
+            if self._unread is None:
+                self._unread = memoryview(await self._conn.recv())
+            else:
+                self._call(self._deliver, self._unread)
+                # Whoever waits for the data runs before `recv` spins for what it has yet to answer.
+                await asyncio.sleep(0)
+        self._reader = None
+
+    def _deliver(self, data: memoryview) -> None:
+        protocol, self._unread = self._protocol, None
+        if not data:
+            self._eof_received = True
+            if not protocol.eof_received():
+                self.close()
+        elif not isinstance(protocol, asyncio.BufferedProtocol):
+            # A StreamReader copies what it is given. Others may keep it, and count on `bytes`.
+            copies = type(protocol) is asyncio.StreamReaderProtocol
+            protocol.data_received(data if copies else bytes(data))  # type: ignore[arg-type]
+        else:
+            while data and self.is_reading() and protocol is self._protocol:
+                with memoryview(protocol.get_buffer(len(data))).cast("B") as buffer:
+                    if not (size := min(len(buffer), len(data))):
+                        raise RuntimeError("get_buffer() returned an empty buffer")
+                    buffer[:size], data = data[:size], data[size:]
+                protocol.buffer_updated(size)
+            self._unread = data or None
+
+    # Writing
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        if self._closing or not view.nbytes:
+            return
+        if self._eof_written:
+            raise RuntimeError("cannot call write() after write_eof()")
+        if view.nbytes > _LARGEST_AT_ONCE or not view.c_contiguous or not self._send_at_once(data):
+            unchangeable = type(view.obj) is bytes and view.c_contiguous
+            self._backlog.append(view.cast("B") if unchangeable else memoryview(view.tobytes()))
+            self._backlog_size += view.nbytes
+            self._start_writer()
+            self._pause_if_full()
+
+    def can_write_eof(self) -> bool:
+        return True
+
+    def write_eof(self) -> None:
+        if not (self._closing or self._eof_written):
+            self._eof_written = True
+            self._eof_sent = self._send_at_once(b"")
+            if not self._eof_sent:
+                self._start_writer()
+
+    def get_write_buffer_size(self) -> int:
+        return self._backlog_size
+
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return self._low_water, self._high_water
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        if high is None:
+            high = _HIGH_WATER if low is None else 4 * low
+        low = high // 4 if low is None else low
+        if not 0 <= low <= high:
+            raise ValueError(f"the limits must keep to 0 <= low ({low}) <= high ({high})")
+        self._high_water, self._low_water = high, low
+        self._pause_if_full()
+
+    def _send_at_once(self, data: bytes | bytearray | memoryview) -> bool:
+        """False if the writer must do it. That task also reports a connection that has ended."""
+        if self._writer is None:
+            with suppress(RdmaError):
+                _without_waiting(self._conn.send(data, timeout=0))
+                return True
+        return False
+
+    def _start_writer(self) -> None:
+        if self._writer is None and not self._lost:
+            self._writer = self._spawn(self._write())
+
+    async def _write(self) -> None:
+        while self._backlog:
+            parts, size = self._next_message()
+            await self._conn.send(parts)
+            self._backlog_size -= size
+            if self._writing_paused and self._backlog_size <= self._low_water:
+                self._writing_paused = False
+                self._call(self._protocol.resume_writing)
+        if self._eof_written and not self._eof_sent:
+            with suppress(ConnectionClosed):  # A peer that has gone has no use for the mark.
+                await self._conn.send(b"")
+            self._eof_sent = True
+        if self._closing:
+            await self._conn.close()
+            self._lose(None)
+        self._writer = None
+
+    def _next_message(self) -> tuple[list[memoryview], int]:
+        parts, room = [], LARGEST_MESSAGE
+        while self._backlog and room:
+            part = self._backlog.popleft()
+            if len(part) > room:
+                self._backlog.appendleft(part[room:])
+            parts.append(part[:room])
+            room -= len(parts[-1])
+        return parts, LARGEST_MESSAGE - room
+
+    def _pause_if_full(self) -> None:
+        if self._backlog_size > self._high_water and not self._writing_paused:
+            self._writing_paused = True
+            self._call(self._protocol.pause_writing)
+
+    # Ending
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def close(self) -> None:
+        if not self._closing:
+            self.write_eof()
+            self._closing = True
+            if self._reader:
+                self._reader.cancel()
+            self._start_writer()
+
+    def abort(self) -> None:
+        self._force_close(None)
+
+    def _force_close(self, error: Exception | None) -> None:
+        """asyncio's TLS layer calls this by name."""
+        self._conn.abort()
+        self._lose(error)
+
+    def _lose(self, error: Exception | None) -> None:
+        if self._lost:
+            return
+        self._closing = self._lost = True
+        self._backlog.clear()
+        self._backlog_size, self._unread = 0, None
+        for task in self._reader, self._writer:
+            if task:
+                task.cancel()
+        self._loop.call_soon(self._tell_of_loss, error)
+
+    def _tell_of_loss(self, error: Exception | None) -> None:
+        try:
+            self._protocol.connection_lost(error)
+        finally:
+            self._protocol = self._reader = self._writer = None
+            if self._on_lost:
+                self._on_lost(self)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        # Not `create_task`: under an eager factory it would call the protocol back at once.
+        task = asyncio.Task(work, loop=self._loop)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            if not self._lost and (task is self._writer or not self._closing):
+                # As when the loop shuts down. What has been sent may still arrive.
+                with suppress(RdmaError):
+                    _without_waiting(self._conn.close(timeout=0))
+                self._lose(ConnectionAbortedError(errno.ECONNABORTED, "the stream was cancelled"))
+        elif isinstance(error := task.exception(), RdmaError):
+            self._force_close(_as_socket_error(error, writing=task is self._writer))
+        elif isinstance(error, Exception):
+            self._force_close(error)
+
+    def _call(self, callback: Callable[..., object], *arguments: object) -> None:
+        """An exception in the protocol ends the stream, and goes to the loop's handler."""
+        try:
+            callback(*arguments)
+        except Exception as error:
+            where = {"transport": self, "protocol": self._protocol}
+            message = "a stream's protocol raised an exception"
+            self._loop.call_exception_handler({"message": message, "exception": error, **where})
+            self._force_close(error)
+
+
+def _without_waiting(call: Coroutine[Any, Any, None]) -> None:
+    """Run a call that was given `timeout=0`, and so has no need of a task."""
+    try:
+        call.send(None)
+    except StopIteration:
+        return
+    call.close()
+    raise RuntimeError("a call with timeout=0 tried to wait")
+
+
+def _as_socket_error(error: RdmaError, writing: bool) -> ConnectionError:
+    """The error that a program written for asyncio's streams catches."""
+    converted: ConnectionError
+    if not isinstance(error, PeerClosed):
+        converted = ConnectionResetError(errno.ECONNRESET, str(error))
+    elif writing:
+        converted = BrokenPipeError(errno.EPIPE, str(error))
+    else:
+        converted = ConnectionResetError(errno.ECONNRESET, "the peer left with its stream unended")
+    converted.__cause__ = error
+    return converted
