@@ -25,7 +25,7 @@ def no_library(host, monkeypatch):
 
 def no_permission(host, monkeypatch):
     host.add_roce("mlx5_0", NIC)
-    host.library.failing["ibv_open_device"] = errno.EACCES
+    host.library.fail("ibv_open_device", errno.EACCES)
 
 
 FAULTS = {
