@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rdmacm_core.cm.channel import DirectChannel, EventChannel
     from rdmacm_core.cm.events import Event
     from rdmacm_core.cm.id import CmId
-    from rdmacm_core.cm.resources import Resource, resources
+    from rdmacm_core.cm.resources import Resource, get_devices, resources
     from rdmacm_core.cm.states import State
     from rdmacm_core.config import EndpointConfig, load_config
     from rdmacm_core.endpoint.blocking import Connection
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from rdmacm_core.endpoint.listener import Listener, ListenerStats, Request, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
     from rdmacm_core.endpoint.stats import Stats
-    from rdmacm_core.events import ConnParam, EventType, Notification, Option, PortSpace
+    from rdmacm_core.events import ConnParam, Ece, EventType, Notification, Option, PortSpace
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
@@ -43,7 +43,7 @@ _HOMES = {
     "cm.channel": ("DirectChannel", "EventChannel"),
     "cm.events": ("Event",),
     "cm.id": ("CmId",),
-    "cm.resources": ("Resource", "resources"),
+    "cm.resources": ("Resource", "get_devices", "resources"),
     "cm.states": ("State",),
     "config": ("EndpointConfig", "load_config"),
     "endpoint.blocking": ("Connection",),
@@ -51,7 +51,7 @@ _HOMES = {
     "endpoint.listener": ("Listener", "ListenerStats", "Request", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
     "endpoint.stats": ("Stats",),
-    "events": ("ConnParam", "EventType", "Notification", "Option", "PortSpace"),
+    "events": ("ConnParam", "Ece", "EventType", "Notification", "Option", "PortSpace"),
 }
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "DeviceRemoved",
     "DirectChannel",
     "Domain",
+    "Ece",
     "EndpointConfig",
     "Event",
     "EventChannel",
@@ -93,6 +94,7 @@ __all__ = [
     "Unsupported",
     "connect",
     "create_ep",
+    "get_devices",
     "getaddrinfo",
     "listen",
     "load_config",

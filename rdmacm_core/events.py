@@ -8,6 +8,8 @@ from rdmacm_core.verbs import AhAttr, BufferLike, as_bytes
 
 
 class EventType(IntEnum):
+    """What an `Event` reports: `rdma_cm_event_type`."""
+
     ADDR_RESOLVED = 0
     ADDR_ERROR = 1
     ROUTE_RESOLVED = 2
@@ -24,9 +26,13 @@ class EventType(IntEnum):
     MULTICAST_ERROR = 13
     ADDR_CHANGE = 14
     TIMEWAIT_EXIT = 15
+    USER = 18
+    """Written by `CmId.write_event`."""
 
 
 class PortSpace(IntEnum):
+    """Which set of ports an id uses. TCP and IB are for connections, UDP and IPOIB datagrams."""
+
     IPOIB = 0x0002
     TCP = 0x0106
     UDP = 0x0111
@@ -54,6 +60,19 @@ class Notification(IntEnum):
     PATH_MIG = 6
 
 
+class Ece(NamedTuple):
+    """Enhanced connection establishment: options that two adapters of one vendor agree on.
+
+    The handshake carries both numbers as they are. They come from `ibv_query_ece` on one side's
+    QP, and go to `ibv_set_ece` on the other's.
+    """
+
+    vendor_id: int
+    """The vendor's IEEE OUI, of 24 bits."""
+    options: int = 0
+    """32 bits whose meaning is the vendor's."""
+
+
 class ConnParam(NamedTuple):
     """What one side says in a handshake. In an event, depths are from the receiver's viewpoint."""
 
@@ -68,6 +87,7 @@ class ConnParam(NamedTuple):
     qkey: int = 0
     """Datagram events only, like `ah_attr`."""
     ah_attr: AhAttr | None = None
+    ece: Ece | None = None
 
 
 def checked_private_data(data: BufferLike, limit: int, call: str, fabric: object) -> bytes:

@@ -2,12 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.states import State
 from rdmacm_core.errors import InvalidState, Timeout
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, deadline_after, inherited
 from rdmacm_core.runtime.workers import Pool
@@ -31,7 +32,7 @@ class Sink:
     def _add(self, cm_id: "CmId") -> None:
         self._ids.add(cm_id)
 
-    def _remove(self, cm_id: "CmId") -> list[Event]:
+    def _remove(self, cm_id: "CmId") -> Sequence[Event]:
         """Forget an id, and return the events of it and its requests that were still queued."""
         self._ids.discard(cm_id)
         if not self._events:
@@ -45,12 +46,14 @@ class Sink:
 
     def _put(self, event: Event) -> None:
         self._events.append(event)
+        if event.listen_id is not None:
+            event.listen_id._unfetched.add(event.id)
         self._changed()
 
     def _pop(self) -> Event:
         event = self._events.popleft()
         if event.listen_id is not None:
-            event.listen_id._children.delivered(event.id)
+            event.listen_id._unfetched.discard(event.id)
         return event
 
     def _changed(self) -> None:
@@ -104,21 +107,23 @@ class BaseChannel(Sink):
         deadline = deadline_after(timeout)
         while (event := self._take()) is None:
             await self._bell.wait_async(self._has_news, deadline)
-            self._check_news(timeout, deadline)
+            if self._is_late(deadline):
+                raise _silence(timeout)
         return event
 
-    def _get(self, timeout: float | None, deadline: float) -> Event:
+    def _get(self, deadline: float) -> Event | None:
+        """None at the deadline."""
         while (event := self._take()) is None:
             self._bell.wait(self._has_news, deadline)
-            self._check_news(timeout, deadline)
+            if self._is_late(deadline):
+                break
         return event
 
     def _has_news(self) -> bool:
         return bool(self._events) or self._closed
 
-    def _check_news(self, timeout: float | None, deadline: float) -> None:
-        if not self._has_news() and deadline <= deadline_after(0):
-            raise Timeout(f"no event came within {timeout:g} s")
+    def _is_late(self, deadline: float) -> bool:
+        return not self._has_news() and deadline <= deadline_after(0)
 
     def _take(self) -> Event | None:
         with service.lock:
@@ -148,18 +153,26 @@ class BaseChannel(Sink):
 class EventChannel(BaseChannel):
     """Events of any number of ids, in order. Use `get`, `fileno` or `async for`."""
 
+    @signals.deferring
     def get(self, timeout: float | None = None) -> Event:
         """The next event. Raises `Timeout`, or `InvalidState` once the channel is closed."""
-        return self._get(timeout, deadline_after(timeout))
+        if (event := self._get(deadline_after(timeout))) is None:
+            raise _silence(timeout)
+        return event
 
 
 class PrivateChannel(EventChannel):
     """Serves the one id that waits in its own calls."""
 
-    def _remove(self, cm_id: "CmId") -> list[Event]:
+    def _remove(self, cm_id: "CmId") -> Sequence[Event]:
         self._closed = True
         self._bell.ring()
         return super()._remove(cm_id)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidState("the id was closed or migrated during the call")
+        super()._check_open()
 
 
 class DirectChannel(Sink):
@@ -184,9 +197,11 @@ class DirectChannel(Sink):
             for cm_id in list(self._ids):
                 cm_id.close()
 
+    def _remove(self, cm_id: "CmId") -> Sequence[Event]:
+        self._ids.discard(cm_id)
+        return ()
+
     def _put(self, event: Event) -> None:
-        if event.listen_id is not None:
-            event.listen_id._children.delivered(event.id)
         self.callback(event)
 
 
@@ -224,3 +239,7 @@ class HandlerSink(Sink):
             log.exception("the handler of %r raised on %s", event.id, event.type.name)
             if event.id.state is State.REQUEST_PENDING:
                 event.id.close()
+
+
+def _silence(timeout: float | None) -> Timeout:
+    return Timeout(f"no event came within {timeout:g} s")

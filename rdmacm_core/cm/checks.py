@@ -1,23 +1,26 @@
 """Checks of a user's arguments against Linux's rules and a device's limits."""
 
 import errno
+import socket
 from typing import Any
 
+from rdmacm_core.address import Address
 from rdmacm_core.cm.states import State
 from rdmacm_core.errors import InvalidArgument, InvalidState, Unsupported
-from rdmacm_core.events import Option
-from rdmacm_core.verbs import Capabilities, QpType
+from rdmacm_core.events import Ece, Option
+from rdmacm_core.verbs import Capabilities, Device, QpType
 
 _NUMERIC_OPTIONS = {Option.TOS: 255, Option.ACK_TIMEOUT: 31}
 
 
-def private_data_limit(capabilities: Capabilities, qp_type: QpType, call: str) -> int:
-    if qp_type is QpType.UD:
-        if call == "connect":
-            return capabilities.max_datagram_connect_data
+def private_data_limit(capabilities: Capabilities, datagrams: bool, call: str) -> int:
+    if call == "connect":
+        return (
+            capabilities.max_datagram_connect_data if datagrams else capabilities.max_connect_data
+        )
+    if datagrams:
         return capabilities.max_datagram_reply_data
-    limit: int = getattr(capabilities, f"max_{call}_data")
-    return limit
+    return capabilities.max_accept_data if call == "accept" else capabilities.max_reject_data
 
 
 def checked_depth(name: str, depth: int | None, default: int, limit: int) -> int:
@@ -33,6 +36,29 @@ def checked_retries(name: str, count: int) -> int:
     if count < 0:
         raise InvalidArgument(f"{name} must be from 0 to 7, not {count}")
     return min(count, 7)
+
+
+def check_ece(ece: Ece, device: Device, has_qp: bool) -> None:
+    if not (isinstance(ece, Ece) and 0 < ece.vendor_id < 1 << 24 and 0 <= ece.options < 1 << 32):
+        raise InvalidArgument(
+            f"ece must be an Ece with a vendor_id of 24 bits, not 0, and options of 32, not {ece!r}"
+        )
+    if has_qp:
+        raise InvalidArgument("ece is for a QP of your own: pass its qp_num, and skip create_qp")
+    device.capabilities.require("ece", device.name)
+
+
+def check_qp_type(wanted: QpType, datagrams: bool, device: Device) -> None:
+    if wanted not in ((QpType.UD,) if datagrams else (QpType.RC, QpType.UC)):
+        fits = "UD" if datagrams else "RC or UC"
+        raise InvalidArgument(f"an id in this port space takes a QP of type {fits}, not {wanted!r}")
+    if wanted == QpType.UC:
+        device.capabilities.require("unreliable_connections", device.name)
+
+
+def check_families(local: Address, peer: Address) -> None:
+    if socket.AF_UNSPEC not in (local.family, peer.family) and local.family != peer.family:
+        raise InvalidArgument(f"source {local.host} and destination {peer.host} differ in family")
 
 
 def checked_option(option: Option, value: Any, state: State, qp_type: QpType) -> Any:

@@ -38,16 +38,17 @@ class Choice:
         self.named = named
         """The user named the transports, so none may be passed over in silence."""
         self.port_space = port_space
-        self.qp_type = QpType.UD if port_space in _DATAGRAM_SPACES else QpType.RC
+        self.datagrams = port_space in _DATAGRAM_SPACES
+        self.qp_type = QpType.UD if self.datagrams else QpType.RC
         self.device_name = device_name
-        self._settings = {name: _validated(name, given) for name, given in (settings or {}).items()}
+        self._settings = _all_validated(settings) if settings else {}
 
     def settings_for(self, fabric: Fabric) -> TransportSettings:
         return self._settings.get(fabric.plugin.name) or _defaults(fabric.plugin.settings)
 
     def parse(self, address: AddressLike) -> Address:
         if isinstance(address, Address):
-            return address if address.opaque or not address.is_link_local else _rechecked(address)
+            return _rechecked(address) if ":" in address.host and address.is_link_local else address
         if isinstance(address, tuple) and len(address) == 2:
             return Address.checked(*address)
         if not isinstance(address, str):
@@ -61,12 +62,12 @@ class Choice:
 
     def check_fit(self, fabric: Fabric, address: Address) -> None:
         """Raise `NotMine` for a fabric that there is no point in asking."""
-        name, capabilities = fabric.plugin.name, fabric.transport.capabilities
-        if address.opaque and (address.transport or name) != name:
-            raise NotMine(f"the address belongs to {address.transport}")
-        if address.opaque and not fabric.plugin.parse_address:
-            raise NotMine("it takes only IP addresses")
-        if self.qp_type is QpType.UD and not capabilities.datagrams:
+        if address.opaque:
+            if address.transport not in (None, fabric.plugin.name):
+                raise NotMine(f"the address belongs to {address.transport}")
+            if not fabric.plugin.parse_address:
+                raise NotMine("it takes only IP addresses")
+        if self.datagrams and not fabric.transport.capabilities.datagrams:
             raise NotMine("it lacks the capability 'datagrams'", errno.EOPNOTSUPP)
         if self.device_name is not None:
             names = [device.name for device in fabric.transport.devices(self.settings_for(fabric))]
@@ -161,8 +162,8 @@ def try_fabric(
     try:
         ask(transport_id)
         binding.settings.check_backend(fabric.plugin.name, fabric.spec.name)
-        device, wanted = transport_id.device, binding.device_name
-        if device and wanted is not None and device.name != wanted:
+        wanted = binding.device_name
+        if wanted is not None and (device := transport_id.device) and device.name != wanted:
             raise RdmaOSError(
                 f"{address} is reached through device {device.name}, not {wanted}", errno.ENODEV
             )
@@ -182,7 +183,8 @@ def claim(cm_id: "CmId", address: Address, ask: Callable[[TransportId], None]) -
         except NotMine as refusal:
             refusals.append((fabric, refusal.with_traceback(None)))
         else:
-            note_fallback(fabric, refusals)
+            if refusals:
+                note_fallback(fabric, refusals)
             return binding
     raise unclaimed(address, refusals)
 
@@ -207,9 +209,12 @@ def _defaults(model: type[TransportSettings]) -> TransportSettings:
     return _construct(model, {}, model.__name__)
 
 
-def _validated(name: str, given: TransportSettings | Mapping[str, Any]) -> TransportSettings:
-    model = registry.plugin(name).settings
-    return given if isinstance(given, model) else _construct(model, given, name)
+def _all_validated(settings: SettingsByName) -> dict[str, TransportSettings]:
+    validated = {}
+    for name, given in settings.items():
+        model = registry.plugin(name).settings
+        validated[name] = given if isinstance(given, model) else _construct(model, given, name)
+    return validated
 
 
 def _construct(model: type[TransportSettings], given: object, name: str) -> TransportSettings:

@@ -36,9 +36,12 @@ class Event(NamedTuple):
     listen_id: "CmId | None" = None
     group: Address | None = None
     """The multicast group that the event is about."""
+    arg: int = 0
+    """What `CmId.write_event` was given, in a USER event."""
 
     @property
     def private_data(self) -> bytes:
+        """What the peer sent with its request, reply or rejection."""
         return self.param.private_data
 
     @property

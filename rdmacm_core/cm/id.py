@@ -1,7 +1,8 @@
 """CmId: librdmacm's calls, checked here and dispatched to whichever transport has the address.
 
 Invariants:
-- `service.lock` guards every field. No call waits while it holds the lock.
+- `service.lock` guards every field. No call waits while it holds the lock, and a signal handler
+  can break into a call only while it waits.
 - `_state` changes only as the tables in `states.py` allow. A call enters its next state before it
   asks the transport, which may report the outcome at once, and goes back if the transport raises.
 - An id has one `_binding`, or a `_fanout` if it is bound to a wildcard, or neither; never both.
@@ -13,11 +14,14 @@ import dataclasses
 import errno
 import itertools
 import logging
+import os
 import socket
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from rdmacm_core.address import (
@@ -34,7 +38,7 @@ from rdmacm_core.cm import checks
 from rdmacm_core.cm.channel import BaseChannel, DirectChannel, HandlerSink, PrivateChannel, Sink
 from rdmacm_core.cm.dispatch import Attachment, Binding, Choice, SettingsByName, claim
 from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.listening import Children, FanOut
+from rdmacm_core.cm.fanout import FanOut
 from rdmacm_core.cm.states import CALLS, TRANSITIONS, State
 from rdmacm_core.errors import (
     DeviceRemoved,
@@ -46,13 +50,15 @@ from rdmacm_core.errors import (
 )
 from rdmacm_core.events import (
     ConnParam,
+    Ece,
     EventType,
     Notification,
     Option,
     PortSpace,
     checked_private_data,
 )
-from rdmacm_core.runtime.service import Timer, service
+from rdmacm_core.runtime import signals
+from rdmacm_core.runtime.service import BUSY_PATIENCE, BUSY_PAUSE, service
 from rdmacm_core.runtime.waiting import deadline_after, inherited, run_interruptibly
 from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
 from rdmacm_core.transport.interfaces import route_source
@@ -74,11 +80,21 @@ from rdmacm_core.verbs.interfaces import Closeable
 
 log = logging.getLogger("rdmacm.cm")
 
-live_ids: "weakref.WeakValueDictionary[int, CmId]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+MAX_BACKLOG = 1024
+"""Linux's ceiling, which also stands in for a backlog of zero."""
+
 _ADVISORY = (EventType.ADDR_CHANGE, EventType.TIMEWAIT_EXIT)
+_PORT_SPACES = {space: space for space in PortSpace}
+_numbers = itertools.count()
+_live: dict[int, "weakref.ref[CmId]"] = {}
+os.register_at_fork(after_in_child=_live.clear)
 
 C = TypeVar("C", bound=Closeable)
+
+
+def live_ids() -> list[tuple[int, "CmId"]]:
+    """This process's open ids with their numbers, oldest first. Call it with the service lock."""
+    return [(number, cm_id) for number, weak in list(_live.items()) if (cm_id := weak())]
 
 
 class CmId:
@@ -87,6 +103,9 @@ class CmId:
     Events go to `channel`, or to `handler`. With neither, each call waits for its own event and
     raises if that is a failure. `transports`, `backend` and `device` narrow the choice of fabric;
     `settings` maps a transport's name to its settings.
+
+    Any thread may make any call. One that does not fit the id's state raises `InvalidState`, a bad
+    argument raises `InvalidArgument`, and what the fabric cannot do raises `Unsupported`.
     """
 
     context: Any = None
@@ -94,6 +113,7 @@ class CmId:
     event: Event | None = None
     """The last event that a call waited for; on a new child, its request."""
     qp: QueuePair | None = None
+    """The QP that `create_qp` made, with its queues in `send_cq` and `recv_cq`."""
     send_cq: CompletionQueue | None = None
     recv_cq: CompletionQueue | None = None
 
@@ -101,13 +121,18 @@ class CmId:
     _generation = -1
     _binding: Binding | None = None
     _fanout: FanOut | None = None
-    _children: Children
-    _siblings: Children | None = None
-    _request = ConnParam()
     _ended_because = ""
-    _child_qp: Callable[["CmId"], object] | None = None
     _pd: ProtectionDomain | None = None
     _srq: SharedReceiveQueue | None = None
+    # A listener's.
+    _backlog = 0
+    _unfetched: "set[CmId]"
+    """The children whose requests are still queued. As on Linux, these fill the backlog."""
+    _child_qp: Callable[["CmId"], object] | None = None
+    # A child's.
+    _siblings: "set[CmId] | None" = None
+    """Its listener's `_unfetched`."""
+    _request = ConnParam()
 
     def __init__(
         self,
@@ -120,14 +145,15 @@ class CmId:
         device: str | None = None,
         settings: SettingsByName | None = None,
     ) -> None:
-        if channel is not None and handler is not None:
+        if handler is not None and channel is not None:
             raise InvalidArgument("give a channel or a handler, not both")
-        if port_space not in PortSpace.__members__.values():
+        if port_space not in _PORT_SPACES:
             raise InvalidArgument(f"{port_space!r} is not a port space")
-        names = [transports] if isinstance(transports, str) else transports
+        names = (transports,) if isinstance(transports, str) else transports
         fabrics = registry.select(names, backend)
-        choice = Choice(fabrics, names is not None, PortSpace(port_space), device, settings)
-        self._begin(HandlerSink(handler) if handler else channel, choice, {})
+        choice = Choice(fabrics, names is not None, _PORT_SPACES[port_space], device, settings)
+        with service.lock:
+            self._begin(HandlerSink(handler) if handler else channel, choice, {})
 
     def _begin(self, sink: Sink | None, choice: Choice, options: dict[Option, Any]) -> None:
         self._choice = choice
@@ -135,24 +161,26 @@ class CmId:
         self._owned: list[Closeable] = []
         self._generation = service.generation
         self._number = next(_numbers)
-        self._sink = PrivateChannel() if sink is None else sink
-        with service.lock:
-            self._sink._add(self)
-            self._state = State.IDLE
-            live_ids[self._number] = self
+        self._sink = sink or PrivateChannel()
+        self._synchronous = sink is None
+        self._sink._add(self)
+        self._state = State.IDLE
+        _live[self._number] = weakref.ref(self)
 
     @property
     def state(self) -> State:
+        """Where the id is now, which may be ahead of the events that you have fetched."""
         return self._state
 
     @property
     def port_space(self) -> PortSpace:
+        """The port space that the id, or its listener, was made with."""
         return self._choice.port_space
 
     @property
     def channel(self) -> BaseChannel | DirectChannel | None:
-        """None for an id that has a handler or waits in each call."""
-        sink = None if self._is_synchronous else self._sink
+        """Where the id's events go. None for an id that has a handler or waits in each call."""
+        sink = None if self._synchronous else self._sink
         return sink if isinstance(sink, BaseChannel | DirectChannel) else None
 
     @property
@@ -162,6 +190,7 @@ class CmId:
 
     @property
     def backend(self) -> str | None:
+        """Which of the transport's backends has the id, "kernel" or "soft". None if neither."""
         return self._binding.fabric.spec.name if self._binding else None
 
     @property
@@ -171,22 +200,26 @@ class CmId:
 
     @property
     def device(self) -> Device | None:
+        """The device, once a specific address is bound or a peer's is resolved."""
         return self._binding.transport_id.device if self._binding else None
 
     @property
     def capabilities(self) -> Capabilities | None:
-        if device := self.device:
-            return device.capabilities
-        return self._binding.fabric.transport.capabilities if self._binding else None
+        """What the device can do, or with none the backend. None with no `transport` either."""
+        if binding := self._binding:
+            return (binding.transport_id.device or binding.fabric.transport).capabilities
+        return None
 
     @property
     def local_address(self) -> Address | None:
-        if self._fanout:
-            return self._fanout.address
-        return self._binding.transport_id.local_address if self._binding else None
+        """This end's address. On iWARP an unbound client's port is 0 until it connects."""
+        if self._binding:
+            return self._binding.transport_id.local_address
+        return self._fanout.address if self._fanout else None
 
     @property
     def peer_address(self) -> Address | None:
+        """The other end's address, from ADDR_RESOLVED or the request on."""
         return self._binding.transport_id.peer_address if self._binding else None
 
     @property
@@ -196,123 +229,169 @@ class CmId:
             bindings = self._fanout.endpoints.values() if self._fanout else [self._binding]
             return list(dict.fromkeys(binding.attachment for binding in bindings if binding))
 
+    # Addresses.
+
+    @signals.deferring
     def bind_addr(self, address: AddressLike) -> None:
-        """Take a local address. A wildcard is bound on every transport, all on one port."""
+        """Take a local address, with a free port in place of 0. A name is looked up first.
+
+        A wildcard is bound on every transport, all on one port. Raises `RdmaOSError` with Linux's
+        errno if the port is taken or no fabric has the address.
+        """
         self._check("bind_addr")
-        parsed = self._choice.parse(address)
-        local = parsed
-        if is_name(parsed):
-            local = run_interruptibly(
-                lambda: look_up_listening(parsed), NAME_TIMEOUT, f"looking up {parsed.host!r}"
-            )[0]
-        with service.lock:
-            self._check("bind_addr")
-            if local.is_wildcard:
-                self._fanout = FanOut(self, local)
-            else:
-                self._binding = claim(self, local, lambda new: new.bind(local))
-                self._binding.go_live()
-            self._state = State.ADDR_BOUND
+        if is_name(local := self._choice.parse(address)):
+            find = partial(look_up_listening, local)
+            local = run_interruptibly(find, NAME_TIMEOUT, f"looking up {local.host!r}")[0]
+        service.run_patiently(partial(self._bind, local))
+
+    def _bind(self, local: Address) -> None:
+        self._check("bind_addr")
+        if local.is_wildcard:
+            self._fanout = FanOut(self, local)
+        else:
+            self._binding = claim(self, local, lambda new: new.bind(local))
+            self._binding.go_live()
+        self._state = State.ADDR_BOUND
 
     def resolve_addr(
         self, destination: AddressLike, *, source: AddressLike | None = None, timeout: float = 2
     ) -> None:
-        """Find the device that leads to a peer: ADDR_RESOLVED or ADDR_ERROR."""
-        peer = self._choice.parse(destination)
-        deadline_after(timeout)
+        """Find the device that leads to a peer: ADDR_RESOLVED or ADDR_ERROR.
+
+        An id that is not bound takes `source`, or else the address that the route picks.
+        """
+        peer, local = self._choice.parse(destination), None
+        deadline = deadline_after(timeout)
         if source is not None and self._state is State.IDLE:
-            local = self._choice.parse(source)
-            if is_name(local):
+            if is_name(local := self._choice.parse(source)):
                 local = _look_up_source(local, peer)
-            _check_families(local, peer)
-            self.bind_addr(local)
+            checks.check_families(local, peer)
         with service.lock:
             self._check("resolve_addr")
-            if self.local_address:
-                _check_families(self.local_address, peer)
-            start = self._resolve_name if is_name(peer) else self._resolve
-            self._attempt(State.ADDR_QUERY, start, peer, timeout)
-        if self._is_synchronous:
+            if local:
+                try:
+                    self._bind(local)
+                    local = None
+                except RdmaOSError as error:
+                    if error.errno != errno.EBUSY:  # Or else `_resolve` keeps trying.
+                        raise
+            if bound := self.local_address:
+                checks.check_families(bound, peer)
+            if is_name(peer):
+                self._attempt(State.ADDR_QUERY, self._look_up, peer, local, timeout)
+            else:
+                self._attempt(State.ADDR_QUERY, self._resolve, peer, local, timeout, deadline)
+        if self._synchronous:
             self._await(f"resolve_addr {peer}", None, EventType.ADDR_RESOLVED)
 
-    def _resolve(self, peer: Address, timeout: float) -> None:
+    def _resolve(
+        self, peer: Address, source: Address | None, timeout: float, deadline: float
+    ) -> None:
         if peer.is_wildcard:
             peer = Address("127.0.0.1" if peer.family == socket.AF_INET else "::1", peer.port)
+
+        def ask(new: TransportId) -> None:
+            if source:
+                new.bind(source)
+            new.resolve_addr(peer, timeout)
+
         try:
             if self._binding:
                 return self._binding.transport_id.resolve_addr(peer, timeout)
-            source = None
+            source = self._fanout.address if self._fanout else source
+            if source and source.is_wildcard:
+                source = route_source(peer).with_port(source.port)
             if self._fanout:
-                source = route_source(peer).with_port(self._fanout.address.port)
                 self._fanout.close()
                 self._fanout = None
-
-            def ask(new: TransportId) -> None:
-                if source:
-                    new.bind(source)
-                new.resolve_addr(peer, timeout)
-
             self._binding = claim(self, peer, ask)
             self._binding.go_live()
         except NotMine as refusal:
             self._fail_resolution(refusal.errno, str(refusal))
+        except RdmaOSError as error:
+            now = time.monotonic()
+            if error.errno != errno.EBUSY or now >= deadline:
+                raise
+            again = partial(
+                self._resolve, peer, source, timeout, min(deadline, now + BUSY_PATIENCE)
+            )
+            service.call_later(BUSY_PAUSE, partial(self._resume_resolution, again))
 
-    def _resolve_name(self, peer: Address, timeout: float) -> None:
-        family = self.local_address.family if self.local_address else socket.AF_UNSPEC
-        timers: list[Timer] = []
+    def _look_up(self, peer: Address, source: Address | None, timeout: float) -> None:
+        local, deadline = source or self.local_address, deadline_after(timeout)
+        expired = False
 
         def expire() -> None:
-            timers.clear()
+            nonlocal expired
+            expired = True
             self._fail_resolution(errno.ETIMEDOUT, f"looking up {peer.host!r} timed out")
 
         def found(result: Future[list[Address]]) -> None:
-            if timers and self._state is State.ADDR_QUERY:
-                timers.pop().cancel()
-                try:
-                    self._resolve(result.result()[0], timeout)
-                except RdmaError as error:
-                    self._fail_resolution(getattr(error, "errno", errno.EINVAL), str(error))
-            elif timers:
-                timers.pop().cancel()
+            timer.cancel()
+            if not expired:
+                self._resume_resolution(
+                    lambda: self._resolve(result.result()[0], source, timeout, deadline)
+                )
 
-        timers.append(service.call_later(timeout, expire))
-        service.run_blocking(lambda: look_up(peer, family), found)
+        timer = service.call_later(timeout, expire)
+        service.run_blocking(partial(look_up, peer, local.family if local else 0), found)
+
+    def _resume_resolution(self, step: Callable[[], None]) -> None:
+        """The caller has gone by now, so what the step raises becomes the event."""
+        try:
+            if self._state is State.ADDR_QUERY:
+                step()
+        except RdmaError as error:
+            self._fail_resolution(getattr(error, "errno", errno.EINVAL), str(error))
 
     def _fail_resolution(self, code: int | None, detail: str) -> None:
         self._on_report(None, EventType.ADDR_ERROR, -(code or errno.ENODEV), ConnParam(), detail)
 
     def resolve_route(self, timeout: float = 2) -> None:
-        """Find the path: ROUTE_RESOLVED or ROUTE_ERROR."""
+        """Find the path to the resolved address: ROUTE_RESOLVED or ROUTE_ERROR."""
         with service.lock:
             transport_id = self._bound("resolve_route")
             if not timeout > 0:
                 raise InvalidArgument(f"resolve_route needs a timeout above 0, not {timeout!r}")
             self._attempt(State.ROUTE_QUERY, transport_id.resolve_route, timeout)
-        self._await("resolve_route", None, EventType.ROUTE_RESOLVED)
+        if self._synchronous:
+            self._await("resolve_route", None, EventType.ROUTE_RESOLVED)
+
+    # Listening.
 
     def listen(self, backlog: int = 0) -> None:
-        """Take requests. `backlog` bounds those not yet fetched; 0 means 1024, the most."""
-        with service.lock:
-            self._check("listen")
-            if self._state is State.IDLE:
-                self.bind_addr(Address("0.0.0.0"))
-            endpoints = self._fanout or self.transport_id
-            assert endpoints is not None
-            self._children = Children(backlog)
-            try:
-                self._attempt(State.LISTEN, endpoints.listen, self._children.backlog)
-            except BaseException:
-                if self._fanout:  # Some of its endpoints may be listening already.
-                    self._fanout.close()
-                    self._fanout, self._state = None, State.IDLE
-                raise
+        """Take requests, each as a CONNECT_REQUEST. An id that is not bound takes any port.
 
+        `backlog` bounds the requests that are not yet fetched; 0 means 1024, the most.
+        """
+        service.run_patiently(partial(self._listen, backlog))
+
+    def _listen(self, backlog: int) -> None:
+        self._check("listen")
+        if self._state is State.IDLE:
+            self._bind(Address("0.0.0.0"))
+        endpoints = self._fanout or self.transport_id
+        assert endpoints is not None
+        self._unfetched = set()
+        self._backlog = backlog if 0 < backlog < MAX_BACKLOG else MAX_BACKLOG
+        try:
+            self._attempt(State.LISTEN, endpoints.listen, self._backlog)
+        except BaseException:
+            if self._fanout:  # Some of its endpoints may be listening already.
+                self._fanout.close()
+                self._fanout, self._state = None, State.IDLE
+            raise
+
+    @signals.deferring
     def get_request(self, timeout: float | None = None) -> "CmId":
-        """Wait for a child on a listener with no channel or handler. Its `event` is the request."""
+        """Wait for a child, on a listener with no channel or handler, or raise `Timeout`.
+
+        The child's `event` is its request.
+        """
         self._check("get_request")
-        event = self._await("get_request", timeout, EventType.CONNECT_REQUEST)
-        if event is None:
+        if not self._synchronous:
             raise InvalidState("get_request is for a listener with no channel and no handler")
+        event = self._await("get_request", timeout, EventType.CONNECT_REQUEST)
         event.id.event = event
         if self._child_qp:
             try:
@@ -321,6 +400,8 @@ class CmId:
                 event.id.close()
                 raise
         return event.id
+
+    # Queues.
 
     @property
     def pd(self) -> ProtectionDomain:
@@ -342,20 +423,32 @@ class CmId:
         max_send_sge: int = 1,
         max_recv_sge: int = 1,
         max_inline_data: int = 0,
+        qp_type: QpType | None = None,
     ) -> QueuePair:
-        """Give the id a QP, which it takes through its states. What is missing is made."""
+        """Give the id a QP, which it takes through its states, and return it.
+
+        A domain or queue that you leave out is made, and closed with the id. `qp_type` is UD in a
+        datagram port space. Otherwise it is RC, or UC if both ends choose that.
+        """
         with service.lock:
-            device = self._device_for("create_qp")
+            transport_id = self._bound("create_qp")
+            device = transport_id.device
+            assert device is not None
             if self.qp is not None:
                 raise InvalidState("create_qp: the id already has a QP")
+            if qp_type is None:
+                qp_type = self._choice.qp_type
+            else:
+                checks.check_qp_type(qp_type, self._choice.datagrams, device)
+                qp_type = QpType(qp_type)
             pd = self._checked_pd(pd, device)
             owned = len(self._owned)
             try:
                 send_cq = send_cq or self._own(device.create_cq(max(max_send_wr, 1)))
                 recv_cq = recv_cq or self._own(device.create_cq(max(max_recv_wr, 256)))
                 sizes = max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data
-                init = QpInit(send_cq, recv_cq, self._choice.qp_type, *sizes, srq or self._srq)
-                self.qp = self._own(self._bound("create_qp").create_qp(pd, init))
+                init = QpInit(send_cq, recv_cq, qp_type, *sizes, srq or self._srq)
+                self.qp = self._own(transport_id.create_qp(pd, init))
             except BaseException:
                 while len(self._owned) > owned:
                     self._owned.pop().close()
@@ -373,13 +466,15 @@ class CmId:
             self._pd = self._pd or pd
             return self._srq
 
+    # The handshake.
+
     def private_data_limit(self, call: str) -> int:
         """The most bytes that "connect", "accept" or "reject" carries on this id's fabric."""
         if call not in ("connect", "accept", "reject"):
             raise InvalidArgument(f"{call!r} is not 'connect', 'accept' or 'reject'")
         if (capabilities := self.capabilities) is None:
             raise InvalidState("the limit depends on the fabric: resolve or bind an address first")
-        return checks.private_data_limit(capabilities, self._choice.qp_type, call)
+        return checks.private_data_limit(capabilities, self._choice.datagrams, call)
 
     def connect(
         self,
@@ -390,19 +485,23 @@ class CmId:
         retry_count: int = 7,
         rnr_retry_count: int = 7,
         qp_num: int | None = None,
+        ece: Ece | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Send a request. Depths default to the device's limit; `qp_num` names a QP of your own.
+        """Send a request: ESTABLISHED, REJECTED, UNREACHABLE or CONNECT_ERROR.
 
-        `timeout` is for an id that waits in each call; at its end the request is abandoned.
+        The depths default to the device's limit. `qp_num` names a QP of your own, for which `ece`
+        may offer options; success is then CONNECT_RESPONSE, except on iWARP. `timeout` is for an
+        id that waits in each call. If that wait times out or is interrupted, the request is
+        abandoned.
         """
-        deadline_after(timeout)
         with service.lock:
-            depths = responder_resources, initiator_depth
-            param = self._param("connect", private_data, depths, rnr_retry_count, qp_num)
-            param = param._replace(retry_count=checks.checked_retries("retry_count", retry_count))
-            self._attempt(State.CONNECTING, self._bound("connect").connect, param)
-        self._await_handshake("connect", timeout)
+            transport_id = self._bound("connect")
+            asked = responder_resources, initiator_depth, retry_count, rnr_retry_count, qp_num, ece
+            param = self._param("connect", transport_id, private_data, timeout, *asked)
+            self._attempt(State.CONNECTING, transport_id.connect, param)
+        if self._synchronous:
+            self._await_handshake("connect", timeout)
 
     def accept(
         self,
@@ -412,25 +511,83 @@ class CmId:
         initiator_depth: int | None = None,
         rnr_retry_count: int = 7,
         qp_num: int | None = None,
+        ece: Ece | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Accept a child's request. Depths default to the request's, within the device's limit."""
-        deadline_after(timeout)
-        connected = self._choice.qp_type is not QpType.UD
+        """Accept a child's request: ESTABLISHED or a failure, or for datagrams no event.
+
+        The depths default to the request's, within the device's limit. The other arguments are as
+        in `connect`.
+        """
         with service.lock:
-            depths = responder_resources, initiator_depth
-            param = self._param("accept", private_data, depths, rnr_retry_count, qp_num)
-            state = State.ACCEPTING if connected else State.ESTABLISHED
-            self._attempt(state, self._bound("accept").accept, param)
-            if self._siblings:
-                self._siblings.accept(self)
-        if connected:
+            transport_id = self._bound("accept")
+            asked = responder_resources, initiator_depth, 0, rnr_retry_count, qp_num, ece
+            param = self._param("accept", transport_id, private_data, timeout, *asked)
+            state = State.ESTABLISHED if self._choice.datagrams else State.ACCEPTING
+            self._attempt(state, transport_id.accept, param)
+        if self._synchronous and not self._choice.datagrams:
             self._await_handshake("accept", timeout)
+
+    def _param(
+        self,
+        call: str,
+        transport_id: TransportId,
+        data: BufferLike,
+        timeout: float | None,
+        responder_resources: int | None,
+        initiator_depth: int | None,
+        retry_count: int,
+        rnr_retry_count: int,
+        qp_num: int | None,
+        ece: Ece | None,
+    ) -> ConnParam:
+        device, qp, datagrams = transport_id.device, self.qp, self._choice.datagrams
+        assert device is not None and self._binding is not None
+        capabilities = device.capabilities
+        if timeout is not None:
+            deadline_after(timeout)
+        room = checks.private_data_limit(capabilities, datagrams, call)
+        data = checked_private_data(data, room, call, self._binding.fabric)
+        if qp is not None:
+            qp_num = qp.qp_num
+        elif not datagrams or (call == "accept" and qp_num is None):
+            if qp_num is None:
+                raise InvalidState(f"{call} needs a QP: call create_qp, or pass qp_num")
+            capabilities.require("external_qp", device.name)
+        if ece is not None:
+            checks.check_ece(ece, device, qp is not None)
+        limit = capabilities.max_read_depth
+        defaults = self._request[1:3] if call == "accept" else (limit, limit)
+        return ConnParam(
+            data,
+            checks.checked_depth("responder_resources", responder_resources, defaults[0], limit),
+            checks.checked_depth("initiator_depth", initiator_depth, defaults[1], limit),
+            checks.checked_retries("retry_count", retry_count),
+            checks.checked_retries("rnr_retry_count", rnr_retry_count),
+            srq=qp is not None and qp.init.srq is not None,
+            qp_num=qp_num or 0,
+            ece=ece,
+        )
+
+    @signals.deferring
+    def _await_handshake(self, call: str, timeout: float | None) -> None:
+        try:
+            self._await(call, timeout, EventType.ESTABLISHED, EventType.CONNECT_RESPONSE)
+        except BaseException:
+            with service.lock:
+                if self._synchronous and self._state in (State.CONNECTING, State.ACCEPTING):
+                    self.reject()
+            raise
 
     def reject(self, private_data: BufferLike = b"") -> None:
         """Refuse a request or a response, or abandon our own request. No event follows."""
         with service.lock:
-            self._bound("reject").reject(self._private_data("reject", private_data))
+            transport_id = self._bound("reject")
+            assert self._binding is not None
+            room = self.private_data_limit("reject")
+            transport_id.reject(
+                checked_private_data(private_data, room, "reject", self._binding.fabric)
+            )
             self._state, self._ended_because = State.FAILED, "it was rejected from this side"
 
     def establish(self) -> None:
@@ -447,15 +604,18 @@ class CmId:
             transport_id.notify(Notification(what))
 
     def disconnect(self, timeout: float | None = None) -> None:
-        """Flush the QP and tell the peer. Both sides get DISCONNECTED."""
+        """Flush the QP and tell the peer. Both sides get DISCONNECTED. A second call is harmless.
+
+        `timeout` is for an id that waits in each call.
+        """
         with service.lock:
             transport_id = self._bound("disconnect")
-            ending = self._state is State.ESTABLISHED and self._choice.qp_type is not QpType.UD
-            unheard = any(
-                e.type is EventType.DISCONNECTED for e in self._sink._events if e.id is self
+            ending = self._state is State.ESTABLISHED and not self._choice.datagrams
+            waits = self._synchronous and (
+                ending or any(e.type is EventType.DISCONNECTED for e in self._sink._events)
             )
             self._attempt(State.DISCONNECTING if ending else self._state, transport_id.disconnect)
-        if ending or unheard:
+        if waits:
             self._await("disconnect", timeout, EventType.DISCONNECTED, EventType.REJECTED)
 
     def init_qp_attr(self, state: QpState) -> QpAttr:
@@ -467,6 +627,8 @@ class CmId:
             attr = transport_id.init_qp_attr(QpState(state))
             return dataclasses.replace(attr, qp_state=QpState(state))
 
+    # Multicast, options and events.
+
     def join_multicast(
         self, group: AddressLike, *, send_only: bool = False, timeout: float | None = None
     ) -> None:
@@ -477,12 +639,14 @@ class CmId:
             self._device_for("join_multicast").capabilities.require(
                 "multicast", str(self.transport)
             )
-            if self._choice.qp_type is not QpType.UD:
+            if not self._choice.datagrams:
                 raise InvalidArgument("multicast needs an id in the UDP or IPOIB port space")
             transport_id.join_multicast(address, send_only)
-        self._await(f"join_multicast {address.host}", timeout, EventType.MULTICAST_JOIN)
+        if self._synchronous:
+            self._await(f"join_multicast {address.host}", timeout, EventType.MULTICAST_JOIN)
 
     def leave_multicast(self, group: AddressLike) -> None:
+        """Leave a group. Raises `RdmaOSError` with EADDRNOTAVAIL if the id has not joined it."""
         address = self._choice.parse(group).with_port(0)
         with service.lock:
             self._check("leave_multicast")
@@ -491,6 +655,7 @@ class CmId:
             self.transport_id.leave_multicast(address)
 
     def set_option(self, option: Option, value: Any) -> None:
+        """Set an `Option`. A listener's children start with its options."""
         with service.lock:
             self._check("set_option")
             value = checks.checked_option(option, value, self._state, self._choice.qp_type)
@@ -504,7 +669,7 @@ class CmId:
                 self._options.clear()
                 self._options.update(before)
                 raise
-        if option is Option.IB_PATH:
+        if option is Option.IB_PATH and self._synchronous:
             self._await("set_option IB_PATH", None, EventType.ROUTE_RESOLVED)
 
     def _apply_option(self, option: Option, value: Any) -> None:
@@ -523,18 +688,34 @@ class CmId:
         """Move to another channel, or with None to waiting in each call. Queued events follow."""
         with service.lock:
             self._check("migrate")
-            if channel is None and self._is_synchronous:
+            if channel is None and self._synchronous:
                 raise InvalidState("migrate: the id already waits in each call")
             if channel is not self._sink:
-                self._move_to(channel or PrivateChannel())
+                self._move_to(channel)
 
-    def _move_to(self, sink: Sink) -> None:
+    def _move_to(self, channel: Sink | None) -> None:
+        sink = channel or PrivateChannel()
         sink._add(self)
-        old, self._sink = self._sink, sink
+        old, self._sink, self._synchronous = self._sink, sink, channel is None
         for event in old._remove(self):
+            if event.id is not self:
+                self._unfetched.discard(event.id)
             sink._put(event)
             if event.id is not self:
-                event.id._move_to(PrivateChannel() if self._is_synchronous else sink)
+                event.id._move_to(channel)
+
+    def write_event(self, status: int = 0, arg: int = 0) -> None:
+        """Put a USER event with this `status` and `arg` behind the id's other events.
+
+        It wakes whoever reads the channel, and changes nothing else: `rdma_write_cm_event`.
+        """
+        with service.lock:
+            self._check("write_event")
+            if self._synchronous:
+                raise InvalidState("write_event is for an id that has a channel or a handler")
+            self._sink._put(Event(EventType.USER, self, status, arg=arg))
+
+    # The end.
 
     def close(self) -> None:
         """Destroy the id, its QP and what it made for that. Safe in any state, and never waits.
@@ -544,28 +725,27 @@ class CmId:
         if self._generation != service.generation:
             return
         with service.lock:
-            state, self._state = self._state, State.CLOSED
-            if state is State.CLOSED:
+            if self._state is State.CLOSED:
                 return
-            live_ids.pop(self._number, None)
+            self._state = State.CLOSED
+            del _live[self._number]
             if self._siblings:
-                self._siblings.forget(self)
+                self._siblings.discard(self)
             self._sink._remove(self)
-            if hasattr(self, "_children"):
+            if self._backlog:
                 self._turn_away_children()
             try:
-                for endpoint in (self._fanout, self._binding):
-                    if endpoint:
-                        endpoint.close()
+                if endpoints := self._binding or self._fanout:
+                    endpoints.close()
             finally:
                 while self._owned:
                     self._owned.pop().close()
 
     def _turn_away_children(self) -> None:
-        for child in list(self._children.undelivered):
+        for child in list(self._unfetched):
             child.close()
-        for child in list(self._children.pending):
-            if child.state is State.REQUEST_PENDING:
+        for _, child in live_ids():
+            if child._siblings is self._unfetched and child._state is State.REQUEST_PENDING:
                 try:
                     child.reject()
                 except OSError as error:
@@ -601,16 +781,15 @@ class CmId:
         refused: bool = False,
         group: Address | None = None,
     ) -> None:
-        if source and self._fanout:
+        if self._fanout and source:
             if type is EventType.DEVICE_REMOVAL:
                 self._fanout.drop(source)
             return
         before = self._state
-        after = TRANSITIONS[before].get(type)
-        if after is None:
+        if (after := TRANSITIONS[before].get(type)) is None:
             log.debug("%r drops %s", self, type.name)
             return
-        self._state = State.IDLE if after is State.ADDR_BOUND and not self._binding else after
+        self._state = State.IDLE if not self._binding and after is State.ADDR_BOUND else after
         event = Event(type, self, status, param, detail, refused, None, group)
         if after is State.FAILED:
             self._ended_because = event.cause
@@ -621,28 +800,23 @@ class CmId:
     def _on_offer(
         self, fabric: Fabric, make_child: Callable[[IdOwner], TransportId], param: ConnParam
     ) -> bool:
-        if self._state is not State.LISTEN or self._children.full:
+        if self._state is not State.LISTEN or len(self._unfetched) >= self._backlog:
             return False
         child = object.__new__(type(self))
-        child._begin(None if self._is_synchronous else self._sink, self._choice, {**self._options})
+        child._begin(None if self._synchronous else self._sink, self._choice, {**self._options})
         binding = Binding(child, fabric)
         try:
             binding.transport_id = make_child(binding)
         except BaseException:
             child.close()
             raise
-        child._binding, child._siblings, child._request = binding, self._children, param
+        child._binding, child._siblings, child._request = binding, self._unfetched, param
         child._state, child.context = State.REQUEST_PENDING, self.context
-        self._children.arrived(child)
         self._sink._put(Event(EventType.CONNECT_REQUEST, child, 0, param, listen_id=self))
         binding.go_live()
         return True
 
     # What the calls share.
-
-    @property
-    def _is_synchronous(self) -> bool:
-        return isinstance(self._sink, PrivateChannel)
 
     def _check(self, call: str) -> None:
         """Raise Linux's errno unless the state allows the call."""
@@ -659,11 +833,11 @@ class CmId:
     def _bound(self, call: str) -> TransportId:
         """Check the state, and return the transport's half of an id that has a device."""
         self._check(call)
-        if not self._binding or not self._binding.transport_id.device:
-            raise InvalidState(
-                f"{call} needs a device: resolve an address first, or bind a specific one"
-            )
-        return self._binding.transport_id
+        if self._binding and (transport_id := self._binding.transport_id).device:
+            return transport_id
+        raise InvalidState(
+            f"{call} needs a device: resolve an address first, or bind a specific one"
+        )
 
     def _attempt(self, state: State, call: Callable[..., object], *arguments: object) -> None:
         """Enter a state before the call, since that may report at once; go back if it fails."""
@@ -675,18 +849,13 @@ class CmId:
                 self._state = before
             raise
 
-    def _await(self, call: str, timeout: float | None, *successes: EventType) -> Event | None:
-        """In synchronous mode, wait for the outcome of a call, and raise unless it is a success."""
-        if not isinstance(channel := self._sink, PrivateChannel):
-            return None
-        deadline = deadline_after(timeout)
-        while True:
-            try:
-                event = channel._get(timeout, deadline)
-            except Timeout:
-                raise Timeout(f"{self._step(call)}: no answer within {timeout:g} s") from None
-            except InvalidState:
-                raise InvalidState(f"{call}: the id was closed or migrated meanwhile") from None
+    @signals.deferring
+    def _await(self, call: str, timeout: float | None, *successes: EventType) -> Event:
+        """Wait for the outcome of a call, and raise unless it is a success."""
+        channel, deadline = self._sink, deadline_after(timeout)
+        if not isinstance(channel, PrivateChannel):
+            raise InvalidState(f"{call}: the id was migrated during the call")
+        while event := channel._get(deadline):
             if event.type in _ADVISORY:
                 continue
             if event.listen_id is None:
@@ -694,6 +863,7 @@ class CmId:
             if event.type not in successes:
                 raise event.to_error(self._step(call))
             return event
+        raise Timeout(f"{self._step(call)}: no answer within {timeout:g} s")
 
     def _step(self, call: str) -> str:
         fabric = f" on {self._binding.fabric}" if self._binding else ""
@@ -714,47 +884,6 @@ class CmId:
             raise InvalidArgument(f"the domain is on device {pd.device.name}, not {device.name}")
         return pd or self.pd
 
-    def _private_data(self, call: str, data: BufferLike) -> bytes:
-        assert self._binding is not None
-        limit = self.private_data_limit(call)
-        return checked_private_data(data, limit, call, self._binding.fabric)
-
-    def _param(
-        self,
-        call: str,
-        data: BufferLike,
-        depths: tuple[int | None, int | None],
-        rnr_retry_count: int,
-        qp_num: int | None,
-    ) -> ConnParam:
-        device = self._device_for(call)
-        data = self._private_data(call, data)
-        if self.qp is not None:
-            qp_num = self.qp.qp_num
-        elif self._choice.qp_type is not QpType.UD or (call == "accept" and qp_num is None):
-            if qp_num is None:
-                raise InvalidState(f"{call} needs a QP: call create_qp, or pass qp_num")
-            device.capabilities.require("external_qp", device.name)
-        limit = device.capabilities.max_read_depth
-        asked = self._request[1:3] if call == "accept" else (limit, limit)
-        return ConnParam(
-            data,
-            checks.checked_depth("responder_resources", depths[0], asked[0], limit),
-            checks.checked_depth("initiator_depth", depths[1], asked[1], limit),
-            rnr_retry_count=checks.checked_retries("rnr_retry_count", rnr_retry_count),
-            srq=self.qp is not None and self.qp.init.srq is not None,
-            qp_num=qp_num or 0,
-        )
-
-    def _await_handshake(self, call: str, timeout: float | None) -> None:
-        try:
-            self._await(call, timeout, EventType.ESTABLISHED, EventType.CONNECT_RESPONSE)
-        except (Timeout, KeyboardInterrupt):
-            with service.lock:
-                if self._state in (State.CONNECTING, State.ACCEPTING):
-                    self.reject()
-            raise
-
 
 def _look_up_source(name: Address, peer: Address) -> Address:
     def choose() -> Address:
@@ -765,8 +894,3 @@ def _look_up_source(name: Address, peer: Address) -> Address:
         return source_for(peers, sources)
 
     return run_interruptibly(choose, NAME_TIMEOUT, f"looking up {name.host!r}")
-
-
-def _check_families(local: Address, peer: Address) -> None:
-    if socket.AF_UNSPEC not in (local.family, peer.family) and local.family != peer.family:
-        raise InvalidArgument(f"source {local.host} and destination {peer.host} differ in family")

@@ -1,16 +1,44 @@
-"""The list of live ids, after Linux's restrack (`rdma resource show cm_id`)."""
+"""What there is: the devices, and the live ids, as Linux's `rdma resource show cm_id` has them."""
 
+import dataclasses
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rdmacm_core.address import Address
+from rdmacm_core.cm.dispatch import Choice, SettingsByName
 from rdmacm_core.cm.id import live_ids
 from rdmacm_core.cm.states import State
 from rdmacm_core.events import PortSpace
 from rdmacm_core.runtime.service import service
+from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.reports import DeviceInfo
+
+
+def get_devices(
+    transports: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    settings: SettingsByName | None = None,
+) -> list[DeviceInfo]:
+    """Describe the usable devices, hardware first, and claim none of them: `rdma_get_devices`.
+
+    The arguments narrow the list as they narrow a `CmId`'s choice, except that by default every
+    installed transport is asked. Raises `ConfigError` for an unknown transport or backend.
+    """
+    names = [transports] if isinstance(transports, str) else transports
+    fabrics = registry.select(names or [plugin.name for plugin in registry.plugins()], backend)
+    choice = Choice(fabrics, True, PortSpace.TCP, None, settings)
+    with service.lock:
+        return [
+            dataclasses.replace(device, transport=fabric.plugin.name, backend=fabric.spec.name)
+            for fabric in sorted(fabrics, key=lambda fabric: fabric.spec.name != "kernel")
+            for device in fabric.transport.devices(choice.settings_for(fabric))
+        ]
 
 
 class Resource(NamedTuple):
+    """One row of `resources()`. What an id does not have yet is None."""
+
     number: int
     """Unique among this process's ids."""
     state: State
@@ -29,9 +57,7 @@ def resources() -> list[Resource]:
     """This process's live ids, oldest first. A wildcard is listed once for each device."""
     rows: dict[Resource, None] = {}
     with service.lock:
-        for number, cm_id in sorted(live_ids.items()):
-            if cm_id._generation != service.generation:
-                continue
+        for number, cm_id in live_ids():
             for on in cm_id.attachments or (None,):
                 row = Resource(
                     number,

@@ -58,6 +58,7 @@ CALLS: dict[str, set[State]] = {
     "join_multicast": {S.ADDR_BOUND, S.ADDR_RESOLVED},
     "leave_multicast": _ALIVE,
     "set_option": _ALIVE,
+    "write_event": _ALIVE,
     "migrate": _ALIVE | {S.DEVICE_REMOVAL},
 }
 

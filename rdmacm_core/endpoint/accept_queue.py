@@ -81,8 +81,11 @@ class AcceptQueue:
         self._error: RdmaOSError | None = None
         self._log = ThrottledLog(log)
         self._generation = service.generation
-        with service.lock:
-            self.roots = open_roots(config, addresses, private_data, DirectChannel(self._on_event))
+        channel = DirectChannel(self._on_event)
+        self.roots: list[CmId] = []
+        service.run_patiently(
+            lambda: self.roots.extend(open_roots(config, addresses, private_data, channel))
+        )
 
     @property
     def closed(self) -> bool:

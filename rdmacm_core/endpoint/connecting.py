@@ -41,6 +41,7 @@ from rdmacm_core.errors import (
     Unreachable,
 )
 from rdmacm_core.events import EventType
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, deadline_after
 from rdmacm_core.transport.contract import NotMine
@@ -309,6 +310,7 @@ def _ignore(event: Event) -> None:
     pass
 
 
+@signals.deferring
 def connect(
     target: Target = None,
     *,
@@ -332,7 +334,8 @@ def connect(
             connection = Connection(link)
             try:
                 if connector.in_doubt:
-                    connection.flush(connector.time_left)
+                    with signals.allowed:
+                        connection.flush(connector.time_left)
             except RdmaOSError as error:
                 if connector.recover(error):
                     continue

@@ -17,6 +17,7 @@ from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.events import checked_private_data
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import deadline_after, inherited, run_interruptibly
 from rdmacm_core.verbs import BufferLike, as_bytes
@@ -180,6 +181,7 @@ class RequestBase:
 class Request(RequestBase):
     """A client that waits for an answer. Dropping it unanswered refuses the client."""
 
+    @signals.deferring
     def accept(
         self,
         private_data: BufferLike | None = None,
@@ -205,6 +207,7 @@ class Request(RequestBase):
 class Listener(ListenerBase):
     """Takes clients on one port, over any number of addresses and transports."""
 
+    @signals.deferring
     def accept(self, timeout: float | None = None) -> Connection:
         """Return the next client that completes its handshake, passing over slow and failed ones.
 
@@ -217,6 +220,7 @@ class Listener(ListenerBase):
                 raise self._timed_out(timeout)
         return Connection(link)
 
+    @signals.deferring
     def get_request(self, timeout: float | None = None) -> Request:
         """Return the next client, to look at before you answer it. It raises as `accept` does."""
         queue, deadline = self._queue, deadline_after(timeout)
@@ -233,6 +237,7 @@ class Listener(ListenerBase):
         self.close()
 
 
+@signals.deferring
 def listen(
     target: Target = None,
     *,

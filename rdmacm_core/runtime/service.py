@@ -3,8 +3,15 @@
 The service thread sleeps on an outer epoll that holds the inner one, in which the watched
 descriptors are. A caller that waits for an event takes the inner epoll out of the outer one and
 serves it itself, which spares a hand-over between threads at each step of a handshake.
+
+Invariants:
+- Nothing that can block runs under `lock`, so nobody waits for it for long.
+- No signal handler runs on a thread that holds `lock`. A handler may therefore make any call, and
+  what it raises is never mistaken for the failure of a callback.
+- `_open` is set exactly while the thread runs, and the thread runs while there is anything to do.
 """
 
+import errno
 import heapq
 import itertools
 import logging
@@ -18,9 +25,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar
 
 from rdmacm_core.errors import Unsupported
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.alarm import open_alarm, set_alarm
 from rdmacm_core.runtime.workers import LINGER, start_thread, workers
 
@@ -33,6 +42,9 @@ _READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
 _WRITABLE = select.EPOLLOUT | select.EPOLLHUP | select.EPOLLERR
 # A signal that lands on another thread does not end our sleep, so look up now and then.
 _LONGEST_SLEEP = 0.5
+BUSY_PATIENCE = 1.0
+BUSY_PAUSE = 0.001
+"""For how long, and how often, we try again what fails with EBUSY. Both are in seconds."""
 _LONGEST_NAP = 3600  # Of the service thread. The kernel's timeouts overflow before a float does.
 
 
@@ -45,11 +57,8 @@ class Timer:
 
     def cancel(self) -> None:
         """Safe twice, and after the timer has fired."""
-        with self._service.lock:
-            if self._callback is not None:
-                self._callback = None
-                self._service._live_timers -= 1
-                self._service._timer_gone()
+        if self._callback is not None:
+            self._service._cancel(self)
 
 
 def _require_real_threads() -> None:
@@ -90,13 +99,19 @@ class Service:
     copies of all watched descriptors are detached, so it cannot disturb the parent.
     """
 
+    _section = signals.deferred
+    if TYPE_CHECKING:
+        lock: threading.RLock
+    else:
+        lock = property(attrgetter("_section.here.lock"))
+    """Reentrant. `with service.lock:` also keeps signal handlers waiting until it is released."""
+
     def __init__(self) -> None:
         self.generation = 0
         """Rises in a forked child. An object from another generation is inherited."""
         self._reset()
 
     def _reset(self) -> None:
-        self.lock = threading.RLock()
         self._life = threading.RLock()  # Guards `_open`. It is never held while `lock` is awaited.
         self._open: _Descriptors | None = None
         self._readers: dict[int, Callback] = {}
@@ -109,11 +124,13 @@ class Service:
         self._wakes_at = math.inf
         self._last_used = 0.0
         self._driver: int | None = None
+        self._serving = False
+        """The driver is running callbacks, after which it asks `ready()` anyway."""
 
     def call_soon(self, callback: Callback) -> None:
         """Run a callback on the service thread. This is the one call that a finalizer may make."""
         if not sys.is_finalizing():
-            with self._life:
+            with signals.deferred, self._life:
                 self._soon.append(callback)
                 os.eventfd_write(self._start().thread_bell, 1)
 
@@ -123,10 +140,10 @@ class Service:
         with self.lock:
             if not self._open:
                 self._start()
-            entry = due, next(self._order), timer
-            self._live_timers += 1  # With no call before the push, Ctrl-C cannot part the two.
-            heapq.heappush(self._timers, entry)
-            self._wake_by(due)
+            self._live_timers += 1
+            heapq.heappush(self._timers, (due, next(self._order), timer))
+            if due < self._wakes_at:
+                self._wake_at(due)
         return timer
 
     def add_reader(self, fd: int, callback: Callback) -> None:
@@ -171,41 +188,67 @@ class Service:
 
         workers.submit(job)
 
+    def run_patiently(self, work: Callable[[], T]) -> T:
+        """Run `work` with the lock, and again for up to a second while it raises EBUSY.
+
+        This is how to wait for something that another process holds: the pauses are spent without
+        the lock. So a caller that already holds it gets only one try.
+        """
+        deadline = time.monotonic() + BUSY_PATIENCE
+        while True:
+            with self.lock:
+                try:
+                    return work()
+                except OSError as error:
+                    if error.errno != errno.EBUSY:
+                        raise
+                    busy = error
+            if self.lock._is_owned() or time.monotonic() >= deadline:  # type: ignore[attr-defined]
+                raise busy
+            with signals.allowed:
+                time.sleep(BUSY_PAUSE)
+
     def _drive(self, ready: Callable[[], object], deadline: float) -> bool:
         """Serve the descriptors on this thread until `ready()` or the deadline.
 
-        False, at once, if another caller does so already. Call it without the lock.
+        False, at once, if another caller does so already. Call it without the lock, and with
+        signals deferred.
         """
+        with self.lock:
+            descriptors, interrupted = self._open, self._driver
+            # A signal handler that waits takes over from the wait that it broke into.
+            if descriptors is None or interrupted not in (None, threading.get_ident()):
+                return False
+            self._driver = threading.get_ident()
+            descriptors.outer.modify(descriptors.inner, 0)
         try:
-            with self.lock:
-                if self._driver is not None or self._open is None:
-                    return False
-                descriptors = self._open
-                self._driver = threading.get_ident()
-                descriptors.outer.modify(descriptors.inner, 0)
             while not ready() and (remaining := deadline - time.monotonic()) > 0:
                 if not (self._pollers and self._spin(ready)):
                     self._serve(descriptors, min(remaining, _LONGEST_SLEEP))
             return True
         finally:
-            if self._driver == threading.get_ident():
-                with self.lock:
-                    self._driver = None
+            with self.lock:
+                self._driver = interrupted
+                if interrupted:
+                    os.eventfd_write(descriptors.caller_bell, 1)
+                else:
                     descriptors.outer.modify(descriptors.inner, select.EPOLLIN)
                     self._note_idle()
 
     def _spin(self, ready: Callable[[], object]) -> bool:
         for last in (False, False, True):
             with self.lock:
+                self._serving = True
                 for poller in self._pollers:
                     _run(poller, last)
+                self._serving = False
             if ready():
                 return True
         return False
 
     def _wake_driver(self) -> None:
         """Have the driving caller ask `ready()` again. Call it with the lock."""
-        if self._open and self._driver not in (None, threading.get_ident()):
+        if self._driver and not self._serving and self._open:
             os.eventfd_write(self._open.caller_bell, 1)
 
     def _watch(self, fd: int, callback: Callback, table: dict[int, Callback], event: int) -> None:
@@ -227,24 +270,27 @@ class Service:
                     self._open.inner.unregister(fd)
                     self._note_idle()
 
-    def _timer_gone(self) -> None:
-        if len(self._timers) > 2 * self._live_timers + 64:
-            self._timers = [entry for entry in self._timers if entry[2]._callback is not None]
-            heapq.heapify(self._timers)
-        self._note_idle()
+    def _cancel(self, timer: Timer) -> None:
+        with self.lock:
+            if timer._callback is None:
+                return
+            timer._callback = None
+            self._live_timers -= 1
+            if len(self._timers) > 2 * self._live_timers + 64:
+                self._timers = [entry for entry in self._timers if entry[2]._callback is not None]
+                heapq.heapify(self._timers)
+            if not self._readers:
+                self._note_idle()
 
     def _is_idle(self) -> bool:
         return not (self._readers or self._live_timers or self._writers or self._driver)
 
     def _note_idle(self) -> None:
-        if not self._readers and self._is_idle():
+        if self._is_idle():
             self._last_used = time.monotonic()
-            self._wake_by(self._last_used + LINGER)
-
-    def _wake_by(self, due: float) -> None:
-        """Waking the thread now, only to shorten its sleep, would have it fight for the GIL."""
-        if due < self._wakes_at:
-            self._wake_at(due)
+            # Waking the thread now, only to shorten its sleep, would have it fight for the GIL.
+            if self._last_used + LINGER < self._wakes_at:
+                self._wake_at(self._last_used + LINGER)
 
     def _wake_at(self, due: float) -> None:
         self._wakes_at = due
@@ -273,7 +319,7 @@ class Service:
                 self._last_used = time.monotonic()
                 try:
                     start_thread(lambda: self._loop(descriptors), "rdmacm-service")
-                except RuntimeError:
+                except BaseException:
                     self._open = None
                     descriptors.close()
                     raise
@@ -312,16 +358,19 @@ class Service:
             return True
 
     def _serve(self, descriptors: _Descriptors, timeout: float) -> None:
-        ready = descriptors.inner.poll(timeout, 64)
+        with signals.allowed:
+            ready = descriptors.inner.poll(timeout, 64)
         with self.lock:
+            self._serving = self._driver == threading.get_ident()
             for fd, mask in ready:
-                if fd == descriptors.caller_bell and self._driver in (None, threading.get_ident()):
+                if fd == descriptors.caller_bell and (self._serving or not self._driver):
                     with suppress(BlockingIOError):
                         os.eventfd_read(fd)
                 if mask & _READABLE and (reader := self._readers.get(fd)):
                     _run(reader)
                 if mask & _WRITABLE and (writer := self._writers.get(fd)):
                     _run(writer)
+            self._serving = False
 
     def _after_fork(self) -> None:
         if self._open:

@@ -4,12 +4,14 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ class Bell:
     """Wakes threads, coroutines and `select` when the state that they wait on changes."""
 
     def __init__(self) -> None:
-        self._sleepers: threading.Condition | None = None
+        self._sleepers: list[threading.Lock] = []
         self._futures: set[asyncio.Future[None]] = set()
         self._fd = -1
         self._readable = False
@@ -48,8 +50,8 @@ class Bell:
     def ring(self) -> None:
         """Have every waiter look again. Call it with the service lock."""
         service._wake_driver()
-        if self._sleepers:
-            self._sleepers.notify_all()
+        while self._sleepers:
+            self._sleepers.pop().release()
         while self._futures:
             resolve_threadsafe(self._futures.pop())
 
@@ -64,23 +66,41 @@ class Bell:
     def fileno(self) -> int:
         if self._fd < 0:
             self._fd = os.eventfd(self._readable, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._close_fd = weakref.finalize(self, os.close, self._fd)
+            self._close_fd.atexit = False
         return self._fd
 
-    def close(self, close: Callable[[int], None] = os.close) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            close(fd)
-
-    __del__ = close
+    def close(self) -> None:
+        if self._fd >= 0:
+            self._fd = -1
+            self._close_fd()
 
     def wait(self, ready: Callable[[], object], deadline: float) -> None:
-        """Return when `ready()` or at the deadline. Call it without the service lock."""
-        while not ready() and (remaining := deadline - time.monotonic()) > 0:
-            if not service._drive(ready, deadline):
-                with service.lock:
-                    self._sleepers = self._sleepers or threading.Condition(service.lock)
-                    if not ready():
-                        self._sleepers.wait(min(remaining, LONGEST_SLEEP))
+        """Return when `ready()` or at the deadline. Call it without the service lock.
+
+        Signal handlers run in here, so it may raise anything.
+        """
+        with signals.deferred:
+            while not ready() and (remaining := deadline - time.monotonic()) > 0:
+                if not service._drive(ready, deadline):
+                    self._sleep(ready, min(remaining, LONGEST_SLEEP))
+            # Better now than when the caller has taken what it waited for, which would be lost.
+            signals.checkpoint()
+
+    def _sleep(self, ready: Callable[[], object], seconds: float) -> None:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        with service.lock:
+            if ready():
+                return
+            self._sleepers.append(sleeper)
+        try:
+            with signals.allowed:
+                sleeper.acquire(timeout=seconds)
+        finally:
+            with service.lock:
+                if sleeper in self._sleepers:
+                    self._sleepers.remove(sleeper)
 
     async def wait_async(self, ready: Callable[[], object], deadline: float) -> None:
         import asyncio

@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from rdmacm_core.runtime import signals
+
 log = logging.getLogger("rdmacm")
 
 LINGER = 0.05
@@ -45,7 +47,7 @@ class Pool:
         self._idle = 0
 
     def submit(self, job: Callable[[], object]) -> None:
-        with self._changed:
+        with signals.deferred, self._changed:
             self._jobs.append(job)
             if len(self._jobs) > self._idle and self._threads < self._size:
                 start_thread(self._work, self._name)

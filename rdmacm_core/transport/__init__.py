@@ -1,7 +1,7 @@
 """The plugin contract: all that a transport plugin needs, beside `rdmacm_core.verbs`."""
 
 from rdmacm_core.address import Address
-from rdmacm_core.events import ConnParam, EventType, Notification, Option, PortSpace
+from rdmacm_core.events import ConnParam, Ece, EventType, Notification, Option, PortSpace
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.transport.contract import (
     CONTRACT_VERSION,
@@ -29,6 +29,7 @@ __all__ = [
     "ConnParam",
     "DeviceInfo",
     "Duration",
+    "Ece",
     "EventType",
     "Finding",
     "GidInfo",

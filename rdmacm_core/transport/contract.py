@@ -4,6 +4,8 @@ The core checks states, sizes and depths, owns listeners' children, and delivers
 every `TransportId` method with `service.lock` held, and the service runs a plugin's callbacks under
 the same lock, so a plugin's control path needs no lock of its own. Nothing here may block: use
 `service.add_reader`, `call_later` and `run_blocking`. Failures are `RdmaOSError`s with an errno.
+If `bind` or `resolve_addr` raises EBUSY, the core tries again for up to a second. No signal handler
+runs while the lock is held, so no call is cut short by one.
 """
 
 import errno

@@ -12,6 +12,7 @@ from importlib.metadata import EntryPoint, entry_points
 import pluggy
 
 from rdmacm_core.errors import ConfigError
+from rdmacm_core.runtime import signals
 from rdmacm_core.transport import hooks
 from rdmacm_core.transport.contract import CONTRACT_VERSION, BackendSpec, Plugin, Transport
 from rdmacm_core.transport.settings import TransportSettings
@@ -61,7 +62,7 @@ class Registry:
 
     def register(self, namespace: object) -> Plugin:
         """Add a plugin that has no entry point: a module or object with the hook."""
-        with self._lock:
+        with signals.deferred, self._lock:
             plugin = _call_hook(namespace)
             if plugin.name in self.names():
                 raise ConfigError(f"a transport named {plugin.name!r} is already installed")
@@ -71,14 +72,16 @@ class Registry:
 
     def unregister(self, name: str) -> None:
         """Undo `register`. Ids that are open on the plugin carry on."""
-        with self._lock:
+        with signals.deferred, self._lock:
             self._plugins.pop(name, None)
             self._fabrics.pop(name, None)
             self._selections.clear()
 
     def plugin(self, name: str) -> Plugin:
         """The plugin of that name, or a `ConfigError` that says why there is none."""
-        with self._lock:
+        if loaded := self._plugins.get(name):
+            return loaded
+        with signals.deferred, self._lock:
             if name not in self._plugins and name in self._entry_points:
                 self._load(name)
             if name in self._plugins:
@@ -91,7 +94,7 @@ class Registry:
 
     def plugins(self) -> list[Plugin]:
         """Load them all. Those that fail are left out, and are in `failures`."""
-        with self._lock:
+        with signals.deferred, self._lock:
             for name in self._entry_points.keys() - self._plugins.keys():
                 self._load(name)
             return [self._plugins[name] for name in sorted(self._plugins)]
@@ -99,7 +102,9 @@ class Registry:
     def select(self, names: Sequence[str] | None, backend: str | None = None) -> list[Fabric]:
         """The fabrics to try, in order: all backends of the named plugins, else the defaults."""
         key = (None if names is None else tuple(names), backend)
-        with self._lock:
+        if selection := self._selections.get(key):
+            return selection
+        with signals.deferred, self._lock:
             if key not in self._selections:
                 self._selections[key] = self._select(*key)
             return self._selections[key]

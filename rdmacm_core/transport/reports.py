@@ -10,6 +10,8 @@ from rdmacm_core.verbs import Capabilities
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GidInfo:
+    """One entry of a port's GID table."""
+
     index: int
     gid: str
     type: str
@@ -19,6 +21,8 @@ class GidInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PortInfo:
+    """One port of a device, with the addresses that an id can bind there."""
+
     number: int = 1
     active: bool = True
     mtu: int | None = None
@@ -31,9 +35,14 @@ class PortInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeviceInfo:
+    """A device as it is listed. Its `name` is what the `device` setting takes."""
+
     name: str
     capabilities: Capabilities
     ports: Sequence[PortInfo] = ()
+    transport: str = ""
+    """`get_devices` fills this in, and `backend` too, so a plugin need not."""
+    backend: str = ""
 
 
 @dataclass(frozen=True, slots=True)

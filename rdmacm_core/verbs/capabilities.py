@@ -23,6 +23,8 @@ class Capabilities:
     multicast: bool = False
     external_qp: bool = False
     """A QP that the id does not own: CONNECT_RESPONSE, `init_qp_attr`, `establish`."""
+    ece: bool = False
+    """The handshake carries `Ece`, for a QP that the id does not own."""
     alternate_paths: bool = False
     ipv6: bool = False
     ack_timeout: bool = False

@@ -15,8 +15,7 @@ def set_port_active(
     """
     from rdmacm_ib.soft import node
 
-    with service.lock:
-        node.set_port_active(subnet, adapter, port, active)
+    service.run_patiently(lambda: node.set_port_active(subnet, adapter, port, active))
 
 
 def list_paths() -> list[ConnectionPaths]:

@@ -76,12 +76,15 @@ def publish(node: Node, service_id: int, claims: list[Claim]) -> None:
 
 def withdraw(node: Node, service_id: int, claims: list[Claim]) -> None:
     directory, key = node.directory, f"{service_id:x}"
-    with directory.locked():
+
+    def remove() -> None:
         listed = directory.claims(key)
         for claim in claims:
             if claim in listed:
                 listed.remove(claim)
         directory.set_claims(key, listed)
+
+    directory.when_free(remove)
 
 
 def _clash(node: Node, ours: str, theirs: str) -> int:

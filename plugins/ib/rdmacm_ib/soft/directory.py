@@ -7,7 +7,7 @@
 
 An adapter is alive while its bell has a reader, so what a killed process leaves counts for
 nothing, and the next to join sweeps it away. Writers take turns by a lock on ROOT, and replace
-whole files, so readers need no lock.
+whole files, so readers need no lock. Nobody sleeps on the lock, since we hold the service's.
 """
 
 import errno
@@ -15,15 +15,15 @@ import fcntl
 import json
 import os
 import stat
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from rdmacm_core import RdmaOSError
+from rdmacm_core.transport import service
 
 _LID_BLOCKS = 0xC000 // 4 - 1  # Each adapter gets four unicast LIDs, and LID 0 is reserved.
-_LOCK_PATIENCE = 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.5
 
 
 class Member(NamedTuple):
@@ -120,7 +120,10 @@ class Directory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold this around all calls below. It turns failures of the file system into ours."""
+        """Hold this around all calls below. It turns failures of the file system into ours.
+
+        It raises EBUSY at once if another process has the lock.
+        """
         try:
             with suppress(FileExistsError):
                 os.mkdir(self.root, 0o700)
@@ -136,6 +139,19 @@ class Directory:
             raise
         except OSError as error:
             raise _unusable(self.root, error) from error
+
+    def when_free(self, clean_up: Callable[[], object], pause: float = _FIRST_PAUSE) -> None:
+        """Run `clean_up` with the lock, now or as soon as that is free.
+
+        If it fails, what it would have removed lapses when its adapter leaves the subnet.
+        """
+        try:
+            with self.locked():
+                clean_up()
+        except RdmaOSError as error:
+            if error.errno == errno.EBUSY:
+                longer = min(2 * pause, _LONGEST_PAUSE)
+                service.call_later(pause, lambda: self.when_free(clean_up, longer))
 
     def join(self, wanted: Member) -> tuple[Member, int]:
         """Enter an adapter, with other LIDs if its own are taken. Returns it and its bell."""
@@ -217,14 +233,12 @@ class Directory:
         return bell is not None
 
     def _take(self, lock: int) -> None:
-        # Others hold it for microseconds, unless one of them has been stopped just then.
-        deadline = time.monotonic() + _LOCK_PATIENCE
-        while True:
-            with suppress(BlockingIOError):
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if time.monotonic() > deadline:
-                raise RdmaOSError(f"a stopped process holds a lock on {self.root!r}", errno.EBUSY)
-            time.sleep(0.0005)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            # Others hold it for microseconds, so a user sees this only if one has been stopped.
+            why = f"a stopped process holds a lock on {self.root!r}"
+            raise RdmaOSError(why, errno.EBUSY) from None
 
 
 def _read(path: str) -> Any:

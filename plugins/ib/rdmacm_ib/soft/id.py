@@ -63,10 +63,10 @@ class SoftIbId(IbCmId):
             self.attach(node.agent, address)
             try:
                 claims.publish(node, self._own_service(), wanted)
-            except RdmaOSError:
+            except RdmaOSError as error:
                 self._unbind()
                 self.local_address = self.device = None
-                if not attempts_left:
+                if not attempts_left or error.errno == errno.EBUSY:
                     raise
             else:
                 self._claims = wanted
@@ -161,8 +161,7 @@ class SoftIbId(IbCmId):
         if self._connection:
             self._node.unfollow(self._connection.remote_guid, self)
         if self._claims:
-            with suppress(RdmaOSError):  # The claim then lapses when the adapter leaves.
-                claims.withdraw(self._node, self._own_service(), list(self._claims))
+            claims.withdraw(self._node, self._own_service(), list(self._claims))
             self._claims = ()
         super().close()
 

@@ -127,8 +127,7 @@ class Node(LocalLink):
         if self._is_joined:
             self._is_joined = False
             self._drop_bell()
-            with suppress(RdmaOSError), self.directory.locked():
-                self.directory.tidy()
+            self.directory.when_free(self.directory.tidy)
 
     def check_readable(self) -> None:
         """Call before trusting the directory without having joined."""

@@ -1,4 +1,8 @@
-"""The parts that only a listener has: its children, and the hidden endpoints of a wildcard."""
+"""A wildcard address as hidden endpoints on each transport, all on one port.
+
+A backend that can bind the wildcard itself does so, unless an earlier backend of its plugin
+already has some addresses and would collide with it. All others get an endpoint for each address.
+"""
 
 import logging
 import socket
@@ -23,48 +27,8 @@ log = logging.getLogger("rdmacm.cm")
 RESCAN_INTERVAL = 2.0
 """Seconds between looks for addresses and devices that have come or gone."""
 
-MAX_BACKLOG = 1024
-"""Linux's ceiling, which also stands in for a backlog of zero."""
-
-
-class Children:
-    """What a listener knows of the ids that it has spawned."""
-
-    def __init__(self, backlog: int) -> None:
-        self.backlog = backlog if 0 < backlog < MAX_BACKLOG else MAX_BACKLOG
-        self.undelivered: set[CmId] = set()
-        """Those whose CONNECT_REQUEST is still queued. As on Linux, these fill the backlog."""
-        self.pending: weakref.WeakSet[CmId] = weakref.WeakSet()
-        self.accepted: weakref.WeakSet[CmId] = weakref.WeakSet()
-
-    @property
-    def full(self) -> bool:
-        return len(self.undelivered) >= self.backlog
-
-    def arrived(self, child: "CmId") -> None:
-        self.undelivered.add(child)
-        self.pending.add(child)
-
-    def delivered(self, child: "CmId") -> None:
-        self.undelivered.discard(child)
-
-    def accept(self, child: "CmId") -> None:
-        self.pending.discard(child)
-        self.accepted.add(child)
-
-    def forget(self, child: "CmId") -> None:
-        self.undelivered.discard(child)
-        self.pending.discard(child)
-        self.accepted.discard(child)
-
 
 class FanOut:
-    """A wildcard address as hidden endpoints on each transport, all on one port.
-
-    A backend that can bind the wildcard itself does so, unless an earlier backend of its plugin
-    already has some addresses and would collide with it. Others get an endpoint for each address.
-    """
-
     def __init__(self, root: "CmId", wildcard: Address) -> None:
         self._root = weakref.ref(root)
         self._choice = root._choice
