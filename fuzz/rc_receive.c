@@ -1,4 +1,4 @@
-/* libFuzzer target for the RC and UD receive path, from either link's framing to placement.
+/* libFuzzer target for the RC, UC and UD receive path, from either link's framing to placement.
  *
  * An input is a byte of settings and then steps: packets, posted requests, time, and closing a
  * region. A packet's flags have the harness mend what chance would never hit: the CRCs, the QP
@@ -28,7 +28,8 @@ enum setting {
     LARGE_MTU = 4,
     WITH_SRQ = 8,
     IMPAIRED = 16,
-    WITH_ALTERNATE = 32
+    WITH_ALTERNATE = 32,
+    UNRELIABLE = 64 /* the connected QP is UC */
 };
 enum step { PACKET, POST_SEND, POST_RECV, WAIT, CLOSE_REGION, STEP_KINDS };
 enum flag {
@@ -38,11 +39,12 @@ enum flag {
     TO_QP_1 = 8,
     MULTICAST = 16,
     BY_PORT_2 = 32,
-    WITH_GRH = 64
+    WITH_GRH = 64,
+    MARKED = 128
 };
 enum { OPEN, READ_ONLY, WRITE_ONLY, FOREIGN, REGIONS };
 
-static const uint32_t accesses[REGIONS] = {15, SOFT_REMOTE_READ, 3, 15};
+static const uint32_t accesses[REGIONS] = {15 | SOFT_MW_BIND, SOFT_REMOTE_READ, 3, 15};
 static const uint8_t own_gids[2][16] = {{[10] = 0xff, 0xff, 127, 0, 0, 1}, {[15] = 1}};
 static const uint8_t peer_gids[2][16] = {{[10] = 0xff, 0xff, 127, 0, 0, 2}, {[15] = 2}};
 static const uint8_t group_gids[2][16] = {{[10] = 0xff, 0xff, 239, 0, 0, 1}, {0xff, [15] = 1}};
@@ -59,7 +61,7 @@ static struct run {
     struct ib_link *link;
     void *pds[2], *cq, *srq;
     struct soft_qp *rc, *ud;
-    uint32_t keys[REGIONS];
+    uint32_t keys[REGIONS], window_key;
     bool closed[REGIONS];
 } run;
 
@@ -118,7 +120,7 @@ static struct soft_qp *make_qp(uint32_t number)
     bool datagram = number == UD_NUMBER;
     struct soft_qp *qp = soft_qp_create(run.adapter, run.pds[0], run.cq, run.cq, run.srq,
                                         (uint32_t[]){8, 8, 2, 2}, number, 0);
-    assert(qp && ib_qp_attach(qp, datagram ? IB_UD : IB_RC));
+    assert(qp && ib_qp_attach(qp, datagram ? IB_UD : run.settings & UNRELIABLE ? IB_UC : IB_RC));
     struct ib_qp_attr attr = {
         .access = 15,
         .port = 1,
@@ -182,6 +184,7 @@ static void set_up(void)
         run.keys[i] = soft_pd_register(run.pds[i == FOREIGN], (uintptr_t)memory[i].bytes,
                                        REGION_SIZE, accesses[i]);
     }
+    run.window_key = soft_pd_alloc_window(run.pds[0]);
     run.cq = soft_cq_create();
     run.srq = run.settings & WITH_SRQ ? soft_srq_create(8, 2) : NULL;
     run.rc = make_qp(RC_NUMBER);
@@ -207,6 +210,8 @@ static void tear_down(void)
     soft_qp_put(run.ud);
     for (int i = 0; i < REGIONS; i++)
         close_region(i);
+    soft_pd_revoke(run.pds[0], run.window_key);
+    assert(!run.adapter->early_bytes && !run.adapter->fetching);
     soft_srq_put(run.srq);
     soft_cq_put(run.cq);
     soft_pd_put(run.pds[0]);
@@ -214,24 +219,33 @@ static void tear_down(void)
     ib_adapter_put(run.adapter);
 }
 
-/* The PSN becomes an offset from the one expected, and the key a region that the address is in. */
+/* The PSN becomes an offset from the one expected, and the key that of a region that the address is
+ * in, or of the window. */
 static void aim(uint8_t *bytes, size_t length, unsigned flags)
 {
     const struct ib_qp *qp = run.rc->context;
     unsigned traits = ib_traits[bytes[0]];
     uint32_t number = traits & HAS_DETH ? UD_NUMBER : RC_NUMBER;
-    uint32_t psn = traits & IS_RESPONSE ? qp->requester.unacked : qp->responder.expected;
+    uint32_t psn = traits & IS_RESPONSE || bytes[0] == OP_REPORT ? qp->requester.unacked
+                                                                 : qp->responder.expected;
     put_be(bytes + 2, 2, ~get_be(bytes + 2, 2));
     put_be(bytes + 5, 3, flags & MULTICAST ? MASK_24 : flags & TO_QP_1 ? 1 : number);
     put_be(bytes + 9, 3, psn + (int8_t)bytes[11]);
+    if (traits & HAS_IETH && !(flags & RAW_KEY) && length >= IB_BTH_SIZE + 4)
+        put_be(bytes + 12, 4, bytes[15] < REGIONS ? run.keys[bytes[15]] : run.window_key);
     if (flags & RAW_KEY || length < IB_BTH_SIZE + 12)
         return;
+    if (traits & HAS_ROUND) {
+        put_be(bytes + 12, 4, qp->requester.recovery.round - bytes[15] % 4);
+        put_be(bytes + 16, 4, psn + (int16_t)get_be(bytes + 18, 2));
+        put_be(bytes + 20, 4, qp->dest_qp);
+    }
     if (traits & HAS_DETH)
         put_be(bytes + 12, 4, flags & TO_QP_1 ? 0x80010000 : QKEY);
     if (traits & (HAS_RETH | HAS_ATOMIC)) {
         int region = bytes[23] % REGIONS;
         put_be(bytes + 12, 8, get_be(bytes + 12, 8) + (uintptr_t)memory[region].bytes);
-        put_be(bytes + 20, 4, run.keys[region]);
+        put_be(bytes + 20, 4, bytes[23] & 0x80 ? run.window_key : run.keys[region]);
     }
 }
 
@@ -243,6 +257,7 @@ static void arrive_by_udp(const uint8_t *bytes, size_t length, unsigned flags)
         .source = peer_gids[run.family],
         .destination = flags & MULTICAST ? group_gids[run.family] : udp->own.gid,
         .id = length,
+        .traffic_class = flags & MARKED ? IB_ECN_MARK : 0,
     };
     size_t size = length + (flags & RAW_FRAME ? 0 : IB_ICRC_SIZE);
     uint8_t headers[MAX_HEADERS], *frame = memcpy(malloc(size), bytes, length);
@@ -290,6 +305,19 @@ static void deliver_packet(void)
     ib_adapter_leave(run.adapter);
 }
 
+/* A request that binds the window to part of a region, or invalidates a key. */
+static void make_keyed(struct soft_wr *wr, unsigned choice)
+{
+    wr->opcode = SOFT_LOCAL_INV + (choice & 3) % (run.settings & UNRELIABLE ? 2 : 3);
+    wr->flags |= choice & SOFT_SOLICITED;
+    wr->rkey = run.window_key;
+    int region = take(1) % REGIONS;
+    wr->imm_data = run.keys[region];
+    wr->remote_address = (uintptr_t)memory[region].bytes + take(1);
+    wr->compare_add = take(2) % 8192;
+    wr->swap = 15;
+}
+
 static void post(bool sends)
 {
     unsigned choice = take(1);
@@ -297,8 +325,10 @@ static void post(bool sends)
     struct soft_wr *wr = calloc(1, sizeof *wr + 2 * sizeof *wr->sge);
     struct ib_path path = way_by(1);
     memcpy(wr->destination, &path, sizeof path);
-    wr->opcode = (choice & 7) % (SOFT_FETCH_AND_ADD + 1);
+    wr->opcode = (choice & 7) % (run.settings & UNRELIABLE ? SOFT_READ : SOFT_FETCH_AND_ADD + 1);
     wr->flags = choice >> 3 & 3;
+    if (choice & 0x40 && qp == run.rc)
+        make_keyed(wr, choice);
     wr->num_sge = choice & 0x20 ? 2 : 1;
     for (uint32_t i = 0; i < wr->num_sge; i++) {
         int region = take(1) % REGIONS;
@@ -327,8 +357,10 @@ static void check_requester(void)
 {
     const struct requester *r = &((struct ib_qp *)run.rc->context)->requester;
     const struct soft_queue *sq = &run.rc->sq;
-    if (run.rc->state != SOFT_RTS)
+    if (run.rc->state != SOFT_RTS || run.settings & UNRELIABLE)
         return;
+    assert(!psn_before(r->answered, r->unacked) && !psn_before(r->unsent, r->answered));
+    assert(!psn_before(r->unsent, r->recovery.horizon) && r->unsent - r->unacked <= SPAN);
     assert(!psn_before(r->unacked, r->head_psn) && !psn_before(r->next, r->unacked));
     assert(!psn_before(r->unsent, r->next) && sq->head <= r->index && r->index <= sq->tail);
     assert(r->reads_begun - r->reads_done <= r->max_reads);

@@ -135,7 +135,7 @@ def test_a_nak_sends_us_back_to_its_psn(peer):
     last = peer.receive_until(lambda packet: packet.psn == 3)
     assert (last.opcode, last.asks) == (wire.SEND_LAST, True)
     peer.send(wire.ACK, 2, aeth(wire.SEQUENCE_ERROR))
-    assert peer.receive_until(lambda packet: packet.psn).rest == noise(1000)[512:768]
+    assert peer.receive_until(lambda packet: packet.psn in (1, 2, 3)).rest == noise(1000)[512:768]
     peer.send(wire.ACK, 3, aeth())
     peer.end.completion()
 

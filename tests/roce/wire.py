@@ -5,7 +5,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from rdmacm_core.verbs import AhAttr
+from rdmacm_core.verbs import AhAttr, QpType
 from tests.ib.engine.rig import WAIT, loopback_host
 
 SEND_FIRST, SEND_MIDDLE, SEND_LAST, SEND_ONLY = 0x00, 0x01, 0x02, 0x04
@@ -35,6 +35,11 @@ def reth(region, length, offset=0):
     return struct.pack("!QII", region.address + offset, region.rkey, length)
 
 
+def rounds(number, horizon):
+    """The header of a POLL or REPORT from the scripted peer."""
+    return struct.pack("!III", number, horizon, 0x42)
+
+
 class Packet(NamedTuple):
     opcode: int
     psn: int
@@ -43,15 +48,15 @@ class Packet(NamedTuple):
 
 
 class ScriptedPeer:
-    """A bare UDP socket at the other end of one of the engine's RC queue pairs."""
+    """A bare UDP socket at the other end of one of the engine's connected queue pairs."""
 
-    def __init__(self, fabric, **options):
+    def __init__(self, fabric, qp_type=QpType.RC, **options):
         self.host = loopback_host()
         self.socket = fabric.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
         self.socket.bind((self.host, 4791))
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         self.socket.settimeout(WAIT)
-        self.end = fabric.end()
+        self.end = fabric.end(qp_type=qp_type)
         self.engine_host = self.end.adapter.link.address.host
         way = AhAttr(dgid=bytes(10) + b"\xff\xff" + socket.inet_aton(self.host), is_global=True)
         self.end.connect(way, 0x42, **{"mtu": 256, "timeout": 22, **options})
@@ -65,15 +70,17 @@ class ScriptedPeer:
     def send_raw(self, datagram):
         self.socket.sendto(datagram, (self.engine_host, 4791))
 
-    def receive(self):
-        datagram = self.socket.recv(9000)
+    def receive(self, polls=False):
+        """Like any other make, it ignores the engine's polls unless it is told otherwise."""
+        while (datagram := self.socket.recv(9000))[0] == POLL and not polls:
+            pass
         opcode, flags, _, _, word = struct.unpack_from("!BBHII", datagram)
         rest = datagram[12 : len(datagram) - 4 - (flags >> 4 & 3)]
         return Packet(opcode, word & 0xFFFFFF, bool(word >> 31), rest)
 
-    def receive_until(self, wanted):
+    def receive_until(self, wanted, polls=False):
         """Skip what a probe may have repeated while this thread was not running."""
-        while not wanted(packet := self.receive()):
+        while not wanted(packet := self.receive(polls)):
             pass
         return packet
 

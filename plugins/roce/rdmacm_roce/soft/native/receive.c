@@ -1,12 +1,18 @@
-/* Receiving: a datagram may be a run of equal packets that the kernel left joined (GRO). */
+/* Receiving: a datagram may be a run of equal packets that the kernel left joined (GRO).
+ *
+ * Our socket is the last queue on the path, and no pause frame protects it. So while it is nearly
+ * full we mark what we take from it as a switch would, and the engine tells the senders to slow.
+ */
 #include "udp_link.h"
 
 #include <netinet/udp.h>
 #include <time.h>
 
 #include <linux/errqueue.h>
+#include <linux/sock_diag.h>
 
 #define ERRORS_PER_TURN 64
+#define TURNS_PER_LOOK 4 /* at the socket's backlog */
 
 /* Returns the UDP port. */
 static uint16_t gid_of(const union address *address, uint8_t *gid)
@@ -47,6 +53,8 @@ void roce_receive_packet(struct udp_link *udp, const struct envelope *envelope,
                    .hop_limit = 255},
         .multicast = envelope->destination != udp->own.gid,
     };
+    if (udp->backlogged && !(payload[0] >> 6)) /* RC and UC */
+        arrival.sender.traffic_class |= IB_ECN_MARK;
     memcpy(arrival.sender.gid, envelope->source, 16);
     memcpy(arrival.group, envelope->destination, 16);
     /* The IP header stands in for the GRH, at its end. */
@@ -148,11 +156,23 @@ bool roce_receive_errors(struct udp_link *udp)
     return count;
 }
 
+static void watch_backlog(struct udp_link *udp, bool full_turn)
+{
+    uint32_t memory[SK_MEMINFO_VARS];
+    udp->full_turns = full_turn ? udp->full_turns + 1 : 0;
+    if (!full_turn)
+        udp->backlogged = false;
+    else if (udp->full_turns % TURNS_PER_LOOK == 0 &&
+             !getsockopt(udp->own.fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){sizeof memory}))
+        udp->backlogged = memory[SK_MEMINFO_RMEM_ALLOC] > memory[SK_MEMINFO_RCVBUF] / 4 * 3;
+}
+
 bool roce_receive(struct ib_link *link, bool woken)
 {
     struct udp_link *udp = (struct udp_link *)link;
     int count = receive_from(udp, &udp->own);
     bool worked = count > 0;
+    watch_backlog(udp, count == DATAGRAMS_PER_TURN);
     if (count < 0 && (errno != EAGAIN || woken))
         worked = roce_receive_errors(udp);
     for (int i = 0; i < udp->group_count; i++)

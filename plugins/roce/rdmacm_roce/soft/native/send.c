@@ -11,6 +11,12 @@ static bool is_multicast(const uint8_t *gid)
     return gid_is_ipv4(gid) ? gid[12] >> 4 == 0xe : gid[0] == 0xff;
 }
 
+/* A sender may say that it understands ECN, but only the network may set the mark. */
+static uint8_t unmarked(uint8_t traffic_class)
+{
+    return traffic_class - ((traffic_class & IB_ECN_MARK) == IB_ECN_MARK);
+}
+
 static void add_option(struct msghdr *message, int level, int type, const void *value, size_t size)
 {
     struct cmsghdr *option = (void *)((char *)message->msg_control + message->msg_controllen);
@@ -46,7 +52,7 @@ static int send_outgoing(struct udp_link *udp)
                    sizeof(uint16_t));
     if (udp->path.traffic_class)
         add_option(&message, ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_TOS : IPV6_TCLASS,
-                   &(int){udp->path.traffic_class}, sizeof(int));
+                   &(int){unmarked(udp->path.traffic_class)}, sizeof(int));
     return sendmsg(udp->own.fd, &message, MSG_DONTWAIT) < 0 ? errno : 0;
 }
 
@@ -91,7 +97,7 @@ void roce_send(struct ib_link *link, const struct ib_path *path, const struct io
         .destination = path->gid,
         .source_port = ROCE_PORT,
         .id = udp->segment_count++,
-        .traffic_class = path->traffic_class,
+        .traffic_class = unmarked(path->traffic_class),
         .hop_limit = USUAL_HOP_LIMIT,
     };
     uint8_t headers[MAX_HEADERS], *payload = udp->outgoing + udp->outgoing_length;

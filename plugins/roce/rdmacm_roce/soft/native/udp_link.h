@@ -44,6 +44,8 @@ struct udp_link {
     uint32_t scope;
     struct receiver own, groups[MAX_LINK_GROUPS];
     int group_count;
+    unsigned full_turns; /* in a row, that left datagrams in the socket */
+    bool backlogged;
 
     /* Packets for one path that the kernel will cut apart: all the same size but for the last. */
     bool segments;
