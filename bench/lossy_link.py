@@ -162,7 +162,8 @@ def main():
     allowed = Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control").read_text().split()
     print(f"{options.delay:g} ms and {options.loss:g}% loss each way, {options.rate:g} Mbit/s\n")
     print("| Link MTU | Protocol | MiB/s | Bytes sent for each received |\n|---|---|---|---|")
-    for options.mtu in options.mtus:
+    for mtu in options.mtus:
+        options.mtu = mtu
         for protocol in options.protocols or ["roce", *allowed]:
             rate, cost = measure(protocol, options)
             name = "Soft RoCE" if protocol == "roce" else f"TCP, {protocol}"
