@@ -121,6 +121,25 @@ def perf(
 
 
 @app.command()
+def selftest(
+    url: Annotated[
+        str, Argument(metavar="URL", help="An address of this host, such as roce://10.0.0.2.")
+    ],
+    largest: Annotated[
+        str, Option(metavar="SIZE", help="The largest message and transfer to try.")
+    ] = "16 MiB",
+    timeout: Annotated[str, Option(metavar="TIME", help="How long any one call may take.")] = "10s",
+) -> None:
+    """Check the device that owns an address, and print a report to paste into a bug.
+
+    It connects to itself and tries every kind of operation. It exits with 0 only if none failed.
+    """
+    from rdmacm_core.cli.selftest.report import run
+
+    raise typer.Exit(run(url, largest=largest, timeout=timeout))
+
+
+@app.command()
 def devices(as_json: AsJson = False) -> None:
     """List transports, backends, devices, ports and addresses, and plugins that failed to load."""
     from rdmacm_core.cli.devices import run

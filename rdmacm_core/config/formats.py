@@ -70,8 +70,12 @@ def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
-        after_comma = text[: error.pos].rstrip().endswith(",") and text[error.pos :][:1] in "]}"
-        hint = "; remove the comma after the last item" if after_comma else _NEEDS_QUOTES
+        before, found = text[: error.pos].rstrip(), text[error.pos :][:1]
+        hint = _NEEDS_QUOTES if before and found else ""
+        if found in ("/", "#"):
+            hint = "; JSON has no comments"
+        elif found in ("]", "}") and before.endswith(","):
+            hint = "; remove the comma after the last item"
         raise ConfigError(f"not valid JSON: {error}{hint}") from None
 
 

@@ -210,6 +210,7 @@ def test_null_undoes_an_allow_list(load, suffix):
         ("[endpoints.a]\nallow = [10.0.0.0/8]", "toml", "quotes"),
         ('{"endpoints": {"a": {"linger": 2s}}}', "json", "quotes"),
         ('{"endpoints": {"a": {"allow": ["::1", ]}}}', "json", "remove the comma"),
+        ("// Ours.\n{}", "json", "no comments"),
     ],
 )
 def test_a_slip_of_syntax_gets_advice(load, content, suffix, advice):
