@@ -105,6 +105,7 @@ class SoftSharedReceiveQueue(SharedReceiveQueue):
 class SoftQueuePair(QueuePair):
     """A QP on an engine. It starts in RESET; the plugin attaches `native` to its engine."""
 
+    pd: "SoftDomain"
     native: Any = ffi.NULL
 
     def __init__(self, pd: "SoftDomain", init: QpInit, engine: Any, qp_num: int) -> None:
@@ -166,6 +167,13 @@ class SoftQueuePair(QueuePair):
 
     def set_error(self) -> None:
         self.set_state(QpState.ERR)
+
+    def _give_to_messenger(self) -> tuple[int, int, int, int, int]:
+        assert isinstance(self.init.send_cq, SoftCompletionQueue)
+        lib.soft_qp_cork(self.native, True)
+        pointers = lib.soft_verbs_table(), self.native, self.init.send_cq.native, self.pd.native
+        table, qp, cq, pd = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)
+        return table, qp, cq, pd, self._max_inline
 
     def _cork(self, corked: bool) -> None:
         lib.soft_qp_cork(self.native, corked)

@@ -288,6 +288,14 @@ class QueuePair(ReceiveQueue):
         """The backend's half of `bind_window`, which also sets `window.rkey`."""
         raise Unsupported("this queue pair cannot bind a window")
 
+    def _give_to_messenger(self) -> tuple[int, int, int, int, int] | None:
+        """Let a Messenger post and poll from C, with this QP and its one queue to itself.
+
+        Returns the addresses of a `struct verbs` (messaging/native/verbs.h) and of the qp, cq and
+        pd that its calls take, and how many bytes can go inline. None leaves it to the rings.
+        """
+        return None
+
     def _cork(self, corked: bool) -> None:
         """A hint from a connection: what is posted while it is corked may wait and go together."""
 

@@ -5,6 +5,9 @@
  * inherited through fork.
  */
 const void *soft_api_table(void);
+/* For a Messenger: a struct verbs, and a struct progress_calls. */
+const void *soft_verbs_table(void);
+const void *soft_progress_table(void);
 
 void *soft_pd_create(void);
 void soft_pd_close(void *pd);

@@ -66,6 +66,13 @@ void cq_adopt(struct soft_cq *cq, struct soft_engine *engine);
 void cq_disown(struct soft_cq *cq, struct soft_engine *engine);
 void cq_nudge(struct soft_cq *cq);
 int cq_epoll(const struct soft_cq *cq);
+/* For a Messenger, whose table in verbs.h says what these do. Asking for the doorbell quiets it. */
+int cq_wait(void *cq, uint64_t nanoseconds, bool spin);
+bool cq_is_empty(const struct soft_cq *cq);
+int cq_take(struct soft_cq *cq, struct soft_batch *batch, int most);
+int cq_doorbell(void *cq);
+void cq_attend(void *cq, bool present);
+void cq_hand_back(void *cq);
 
 /* qp.c */
 void qp_complete_send(struct soft_qp *qp, enum soft_status status);
@@ -92,11 +99,13 @@ int progress_add(struct soft_engine *engine, int fd);
 void progress_remove(int fd);
 void progress_arm(int fd, uint32_t events);
 void progress_renew_lease(struct soft_engine *engine);
+bool progress_remind(struct soft_engine *engine);
 void progress_keep_from_children(int fd, bool keep);
 void progress_init(void);
 
 /* events.c, trace.c */
 void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail);
+void events_notify(uint64_t serial, uint32_t code, uint32_t detail);
 void events_raise_async(uint64_t serial, enum soft_async_event event);
 void events_raise_for_qp(struct soft_qp *qp, enum soft_async_event event);
 void events_after_fork(void);

@@ -32,6 +32,8 @@ struct soft_cq {
     int engine_users, pollers, sleepers;
     int bell, descriptor; /* an eventfd, and an epoll set with it and the engine; -1 until needed */
     bool rung, nudged, overflowed;
+    bool doorbell;         /* the progress thread watches the bell for a Messenger */
+    atomic_int attendants; /* callers inside that Messenger, which will poll before they leave */
     bool awaits_solicited; /* until one comes, other completions leave the descriptor alone */
     atomic_bool woken, closed, shares_core;
     unsigned spins_to_skip, spin_backoff;
@@ -59,6 +61,8 @@ static bool bell_wanted(const struct soft_cq *cq)
     if (cq->sleepers)
         return cq->count || cq->woken || cq->nudged || cq->closed;
     /* A caller inside poll is about to take what it produces, so spare the system call. */
+    if (cq->doorbell)
+        return (cq->count || cq->woken) && !cq->attendants;
     return cq->count && cq->descriptor >= 0 && !cq->pollers && !cq->awaits_solicited;
 }
 
@@ -373,6 +377,77 @@ int soft_cq_sleep(void *handle, void *batch, int most, double seconds)
     }
     unlock(cq);
     return result;
+}
+
+int cq_wait(void *handle, uint64_t nanoseconds, bool spin)
+{
+    struct soft_cq *cq = handle;
+    struct soft_batch nothing;
+    int error = soft_cq_poll(cq, &nothing, 0, spin);
+
+    if (!error && nanoseconds && !cq->count) {
+        uint64_t now = monotonic_ns(), deadline = now + nanoseconds;
+
+        pthread_mutex_lock(&cq->lock);
+        for (; !error && !cq->count && !cq->woken && now < deadline; now = monotonic_ns())
+            error = nap(cq, deadline - now);
+        unlock(cq);
+    }
+    cq->woken = false;
+    return error;
+}
+
+bool cq_is_empty(const struct soft_cq *cq)
+{
+    return !cq->count;
+}
+
+int cq_take(struct soft_cq *cq, struct soft_batch *batch, int most)
+{
+    pthread_mutex_lock(&cq->lock);
+    int taken = take(cq, batch, most);
+    unlock(cq);
+    return taken;
+}
+
+int cq_doorbell(void *handle)
+{
+    struct soft_cq *cq = handle;
+
+    pthread_mutex_lock(&cq->lock);
+    cq->doorbell = true;
+    cq->woken = false;
+    int result = prepare_bell(cq);
+    result = result ? result : cq->bell;
+    unlock(cq);
+    return result;
+}
+
+void cq_attend(void *handle, bool present)
+{
+    struct soft_cq *cq = handle;
+
+    if (present) {
+        cq->attendants++;
+    } else if (!--cq->attendants && (cq->count || cq->woken)) {
+        pthread_mutex_lock(&cq->lock);
+        unlock(cq);
+    }
+}
+
+void cq_hand_back(void *handle)
+{
+    struct soft_cq *cq = handle;
+
+    pthread_mutex_lock(&cq->lock);
+    struct soft_engine *engine = borrow_engine(cq);
+    unlock(cq);
+    if (engine) {
+        engine_enter(engine);
+        engine_hand_back(engine);
+        engine_leave(engine);
+        engine_put(engine);
+    }
 }
 
 static int make_descriptor(struct soft_cq *cq)

@@ -22,7 +22,8 @@ struct region {
     struct region *next;
     uint32_t key, access;
     uint64_t address, length;
-    char *memory;
+    char *_Atomic memory;     /* NULL in a region at address 0, until it is moved or written */
+    uint64_t mapped;          /* the size of that memory, if we mapped it ourselves */
     _Atomic uint64_t written; /* no peer has written beyond this offset */
     uint32_t windows;         /* how many are bound to it */
 
@@ -173,6 +174,31 @@ int64_t soft_pd_alloc_window(void *pd)
     return add_entry(pd, &(struct region){.is_window = true});
 }
 
+static void unmap(struct region *region)
+{
+    if (region->mapped)
+        munmap(region->memory, region->mapped);
+    region->mapped = 0;
+}
+
+static int move(struct region *region, char *memory, uint64_t length, bool written_only)
+{
+    if (!memory && length && region->written)
+        return -EBUSY;
+    region->length = length < region->length ? length : region->length;
+    uint64_t kept =
+        written_only && region->written < region->length ? region->written : region->length;
+    if (memory && memory == region->memory)
+        return 0;
+    if (kept && region->memory)
+        memmove(memory, region->memory, kept);
+    else if (kept)
+        memset(memory, 0, kept);
+    unmap(region);
+    region->memory = memory;
+    return 0;
+}
+
 int soft_pd_move(void *handle, uint32_t key, uint64_t memory, uint64_t length, int written_only)
 {
     struct soft_pd *pd = handle;
@@ -181,15 +207,9 @@ int soft_pd_move(void *handle, uint32_t key, uint64_t memory, uint64_t length, i
         return -EBADF;
     pthread_rwlock_wrlock(&pd->lock);
     struct region *region = *find(pd, key);
-    if (region) {
-        region->length = length < region->length ? length : region->length;
-        bool partly = written_only && region->written < region->length;
-        if (region->length)
-            region->memory = memmove((char *)(uintptr_t)memory, region->memory,
-                                     partly ? region->written : region->length);
-    }
+    int error = region ? move(region, (char *)(uintptr_t)memory, length, written_only) : -EBADF;
     pthread_rwlock_unlock(&pd->lock);
-    return region ? 0 : -EBADF;
+    return error;
 }
 
 /* One call for fresh pages is cheaper than a fault for each, but not free for resident ones. */
@@ -229,6 +249,7 @@ void soft_pd_revoke(void *handle, uint32_t key)
     if (region) {
         unbind(region);
         unbind_all_from(pd, region);
+        unmap(region);
         *link = region->next;
         pd->region_count--;
     }
@@ -263,6 +284,21 @@ static bool covers(const struct region *region, uint64_t address, uint64_t lengt
            address - region->address <= region->length - length;
 }
 
+/* Engines may race here, since they hold the lock only for reading. */
+static bool give_memory(struct region *region)
+{
+    char *none = NULL, *memory = mmap(NULL, region->length, PROT_READ | PROT_WRITE,
+                                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    if (memory == MAP_FAILED)
+        return false;
+    if (atomic_compare_exchange_strong(&region->memory, &none, memory))
+        region->mapped = region->length;
+    else
+        munmap(memory, region->length);
+    return true;
+}
+
 /* qp is the one whose peer sent the key, or NULL where a window's key will not do. */
 static enum soft_fault resolve(struct soft_pd *pd, const struct soft_qp *qp, uint32_t key,
                                uint64_t address, uint64_t length, enum soft_access access,
@@ -284,6 +320,8 @@ static enum soft_fault resolve(struct soft_pd *pd, const struct soft_qp *qp, uin
     /* A move may have cut the region short under its window. */
     if (!covers(entry, address, length) || !covers(region, address, length))
         return SOFT_FAULT_BOUNDS;
+    if (memory && !region->memory && !give_memory(region))
+        return SOFT_FAULT_ACCESS;
     if (memory)
         *memory = region->memory + (address - region->address);
     if (memory && access & SOFT_REMOTE_WRITE)

@@ -30,9 +30,14 @@ static void enqueue(struct event raised)
     pthread_mutex_unlock(&lock);
 }
 
+void events_notify(uint64_t serial, uint32_t code, uint32_t detail)
+{
+    enqueue((struct event){.serial = serial, .code = code, .detail = detail});
+}
+
 void events_raise(struct soft_qp *qp, uint32_t code, uint32_t detail)
 {
-    enqueue((struct event){.serial = qp->serial, .code = code, .detail = detail});
+    events_notify(qp->serial, code, detail);
 }
 
 void events_raise_async(uint64_t serial, enum soft_async_event event)

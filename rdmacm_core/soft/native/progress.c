@@ -20,6 +20,8 @@
 #include <unistd.h>
 
 #define LEASE_NS 2000000
+#define REMINDER_NS 100000
+#define MOST_REMINDERS 64
 #define LINGER_MS 50 /* so that a loop of short connections does not restart the thread */
 
 struct slot {
@@ -32,7 +34,9 @@ unsigned soft_generation;
 /* Taken after an engine's lock, never before. The descriptors are fixed while one is watched. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct slot *slots; /* by descriptor */
-static int slot_count, watched, epoll_fd = -1, bell_fd = -1, alarm_fd = -1;
+static int slot_count, watched, epoll_fd = -1, bell_fd = -1, alarm_fd = -1, reminder_fd = -1;
+static struct soft_engine *reminders[MOST_REMINDERS];
+static int reminder_count;
 static bool sleeps_for_ever, used_lately;
 static atomic_int parked_count;
 static _Atomic uint64_t alarm_at;
@@ -60,7 +64,9 @@ static void close_descriptors(void)
         close(bell_fd);
     if (alarm_fd >= 0)
         close(alarm_fd);
-    epoll_fd = bell_fd = alarm_fd = -1;
+    if (reminder_fd >= 0)
+        close(reminder_fd);
+    epoll_fd = bell_fd = alarm_fd = reminder_fd = -1;
 }
 
 static void set_alarm(uint64_t at)
@@ -89,6 +95,37 @@ static void run(struct soft_engine *engine)
 {
     engine->ops->progress(engine, true);
     engine_arm(engine);
+}
+
+bool progress_remind(struct soft_engine *engine)
+{
+    pthread_mutex_lock(&lock);
+    bool room = reminder_count < MOST_REMINDERS;
+    if (room) {
+        if (!reminder_count)
+            timerfd_settime(reminder_fd, 0, &(struct itimerspec){.it_value = {0, REMINDER_NS}},
+                            NULL);
+        engine_get(reminders[reminder_count++] = engine);
+    }
+    pthread_mutex_unlock(&lock);
+    return room;
+}
+
+static void run_reminders(void)
+{
+    struct soft_engine *due[MOST_REMINDERS];
+
+    pthread_mutex_lock(&lock);
+    int count = reminder_count;
+    memcpy(due, reminders, count * sizeof *due);
+    reminder_count = 0;
+    pthread_mutex_unlock(&lock);
+    for (int i = 0; i < count; i++) {
+        engine_enter(due[i]);
+        due[i]->ops->progress(due[i], false);
+        engine_leave(due[i]);
+        engine_put(due[i]);
+    }
 }
 
 static void on_ready(int fd, struct soft_engine **parked)
@@ -177,6 +214,8 @@ static void *serve(void *unused)
                 eventfd_read(bell_fd, &rings);
             else if (events[i].data.fd == alarm_fd)
                 rang = true;
+            else if (events[i].data.fd == reminder_fd)
+                run_reminders();
             else
                 on_ready(events[i].data.fd, &parked);
         }
@@ -203,7 +242,8 @@ static int start(void)
 
     if ((epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         add(bell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), EPOLLIN) ||
-        add(alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), EPOLLIN | EPOLLET)) {
+        add(alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), EPOLLIN | EPOLLET) ||
+        add(reminder_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), EPOLLIN | EPOLLET)) {
         error = errno;
     } else {
         /* Signals are for the application's threads. */
@@ -281,7 +321,7 @@ static void in_child(void)
         slots[fd] = (struct slot){0};
     }
     close(nothing);
-    watched = 0;
+    watched = reminder_count = 0;
     parked_count = 0;
     soft_generation++;
     events_after_fork();

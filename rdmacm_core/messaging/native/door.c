@@ -1,0 +1,180 @@
+/* The module, its Poller, and what its types share. See door.h. */
+#include "door.h"
+
+#include <errno.h>
+
+#include "poller.h"
+
+#define FOR_EVER_SECONDS 1e9
+
+PyTypeObject *operation_type, *poller_type;
+const struct progress_calls *progress_calls;
+static PyObject *failure;
+
+PyObject *raise_failure(int code, size_t size)
+{
+    PyObject *arguments = Py_BuildValue("(in)", code, (Py_ssize_t)size);
+
+    if (arguments)
+        PyErr_SetObject(failure, arguments);
+    Py_XDECREF(arguments);
+    return NULL;
+}
+
+PyObject *raise_errno(int code)
+{
+    errno = code;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+bool usable(const Messenger *messenger)
+{
+    return !driver_inherited(messenger->driver) || raise_failure(FAILURE_INHERITED, 0);
+}
+
+bool takes_arguments(Py_ssize_t given, Py_ssize_t wanted)
+{
+    return given == wanted || PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+}
+
+bool read_deadline(PyObject *timeout, uint64_t *deadline)
+{
+    double seconds = timeout == Py_None ? FOR_EVER_SECONDS : PyFloat_AsDouble(timeout);
+
+    if (!(seconds >= 0))
+        return !PyErr_Occurred() && raise_failure(FAILURE_BAD_TIMEOUT, 0);
+    *deadline = seconds >= FOR_EVER_SECONDS ? UINT64_MAX
+                : seconds                   ? driver_now() + (uint64_t)(seconds * 1e9) + 1
+                                            : 0;
+    return true;
+}
+
+void free_object(PyObject *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+
+    PyObject_Free(object);
+    Py_DECREF((PyObject *)type);
+}
+
+static PyObject *poller_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
+                            PyObject *Py_UNUSED(keywords))
+{
+    struct poller *poller = poller_create();
+
+    if (!poller)
+        return raise_errno(errno);
+    Poller *self = (Poller *)PyType_GenericAlloc(type, 0);
+    if (self)
+        self->poller = poller;
+    else
+        poller_put(poller);
+    return (PyObject *)self;
+}
+
+static void poller_dealloc(PyObject *self)
+{
+    poller_put(((Poller *)self)->poller);
+    free_object(self);
+}
+
+static PyObject *poller_fileno(Poller *self, PyObject *Py_UNUSED(nothing))
+{
+    return PyLong_FromLong(poller_descriptor(self->poller));
+}
+
+static void drive_all(struct driver **drivers, int count)
+{
+    for (int i = 0; i < count; i++) {
+        driver_on_readable(drivers[i]);
+        driver_put(drivers[i]);
+    }
+}
+
+static PyObject *poller_run(Poller *self, PyObject *Py_UNUSED(nothing))
+{
+    struct driver *drivers[POLLER_BATCH];
+    uint64_t tokens[POLLER_BATCH];
+    int ready = poller_ready(self->poller, drivers); /* with the GIL, which freeing one needs */
+
+    if (ready)
+        WITHOUT_GIL(drive_all(drivers, ready));
+    PyObject *list = PyList_New(0);
+    for (size_t count; (count = poller_take(self->poller, tokens));) {
+        for (size_t i = 0; list && i < count; i++) {
+            PyObject *token = PyLong_FromUnsignedLongLong(tokens[i]);
+
+            if (!token || PyList_Append(list, token))
+                Py_CLEAR(list);
+            Py_XDECREF(token);
+        }
+    }
+    return list;
+}
+
+static PyMethodDef poller_methods[] = {
+    METHOD("fileno", poller_fileno, METH_NOARGS), METHOD("run", poller_run, METH_NOARGS), {0}};
+static PyType_Slot poller_slots[] = {
+    {Py_tp_new, poller_new}, {Py_tp_dealloc, poller_dealloc}, {Py_tp_methods, poller_methods}, {0}};
+static PyType_Spec poller_spec = {"rdmacm_core.messaging._native.Poller", sizeof(Poller), 0,
+                                  Py_TPFLAGS_DEFAULT, poller_slots};
+
+static PyObject *use_progress(PyObject *Py_UNUSED(module), PyObject *address)
+{
+    if (!(progress_calls = PyLong_AsVoidPtr(address)))
+        return NULL;
+    driver_init(progress_calls);
+    Py_RETURN_NONE;
+}
+
+#define CONSTANT(name) {#name, name}
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    CONSTANT(MESSENGER_CONNECTING), CONSTANT(MESSENGER_OPEN),
+    CONSTANT(MESSENGER_CLOSING),    CONSTANT(MESSENGER_ENDED),
+    CONSTANT(CAUSE_NONE),           CONSTANT(CAUSE_PEER_CLOSED),
+    CONSTANT(CAUSE_PEER_ABORTED),   CONSTANT(CAUSE_VIOLATION),
+    CONSTANT(CAUSE_COMPLETION),     CONSTANT(CAUSE_VERB),
+    CONSTANT(CAUSE_NO_MEMORY),      CONSTANT(CAUSE_HOST),
+    CONSTANT(OUTCOME_PENDING),      CONSTANT(OUTCOME_DONE),
+    CONSTANT(OUTCOME_CANCELLED),    CONSTANT(OUTCOME_ENDED),
+    CONSTANT(OUTCOME_TOO_LARGE),    CONSTANT(OUTCOME_BUFFER_TOO_SMALL),
+    CONSTANT(OUTCOME_WOULD_BLOCK),  CONSTANT(OUTCOME_NO_MEMORY),
+    CONSTANT(OUTCOME_TOO_MANY),     CONSTANT(FAILURE_INHERITED),
+    CONSTANT(FAILURE_BAD_TIMEOUT),  CONSTANT(FAILURE_BAD_SPAN),
+    CONSTANT(FAILURE_OTHER_LOOP),   CONSTANT(OPERATION_SEND),
+    CONSTANT(OPERATION_RECEIVE),    CONSTANT(OPERATION_PEEK),
+    CONSTANT(OPERATION_FLUSH),      CONSTANT(OPERATION_PROBE),
+    CONSTANT(NOTICE_OPEN),          CONSTANT(NOTICE_ENDED),
+    CONSTANT(NOTICE_WANTS_WINDOWS), CONSTANT(NOTICE_WANTS_STAGING),
+    CONSTANT(NOTICE_WANTS_REST),    CONSTANT(NOTICE_POSTED),
+    CONSTANT(PATIENCE_NONE),        CONSTANT(PATIENCE_POLL),
+    CONSTANT(PATIENCE_SPIN),        CONSTANT(MOST_OPEN_TRANSFERS),
+};
+
+static PyObject *add(PyObject *module, const char *name, PyObject *value)
+{
+    return value && !PyModule_AddObjectRef(module, name, value) ? value : NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyMethodDef functions[] = {METHOD("use_progress", use_progress, METH_O), {0}};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                     .m_methods = functions};
+    PyObject *module = PyModule_Create(&definition);
+
+    if (!module || !add(module, "Messenger", PyType_FromSpec(&messenger_spec)) ||
+        !(operation_type = (void *)add(module, "Operation", PyType_FromSpec(&operation_spec))) ||
+        !(poller_type = (void *)add(module, "Poller", PyType_FromSpec(&poller_spec))) ||
+        !(failure = add(module, "Failure",
+                        PyErr_NewException("rdmacm_core.messaging._native.Failure", NULL, NULL))))
+        return NULL;
+    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value))
+            return NULL;
+    return module;
+}

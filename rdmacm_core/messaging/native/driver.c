@@ -1,0 +1,614 @@
+/* See driver.h. To the progress thread a driver is one more engine, whose lock is ours. */
+#define _GNU_SOURCE
+#include "driver.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "../../soft/native/soft.h"
+#include "poller.h"
+
+/* Small sends that follow each other this closely, this many times, are a burst. The rest of it
+ * goes in batches, each of which waits for a tenth of a millisecond at most. */
+#define BURST_GAP_NS 4000
+#define BURST_START 4
+#define MOST_HELD 16
+#define MOST_HELD_BYTES (32 * 1024)
+
+/* How long callers may pass over a large message, in case the next of them is a receive. */
+#define OFFER_PATIENCE_NS 2000000
+
+struct waiter {
+    LIST_ENTRY(waiter) link;
+    const struct operation *operation;
+    _Atomic uint32_t woken; /* a futex, since a signal does not end the wait on a condition */
+};
+
+struct burst {
+    uint64_t last_at;
+    uint32_t length, held, held_bytes;
+    bool reminded;
+};
+
+struct readiness {
+    int descriptor;
+    bool readable, send_refused;
+    struct operations finished;
+};
+
+struct watch {
+    struct poller *poller;
+    int descriptor; /* in the poller's set, or -1 */
+    uint32_t operations;
+};
+
+struct driver {
+    struct soft_engine engine;
+    struct host host;
+    struct messenger *messenger;
+    struct verbs_handles verbs; /* its calls are the empty table once the backend is let go */
+    uint64_t serial;
+    unsigned generation;
+    struct waiter *leader;
+    LIST_HEAD(, waiter) followers;
+    uint64_t offer_since;
+    struct burst burst;
+    struct readiness readiness;
+    struct watch watch;
+};
+
+static const struct progress_calls *progress;
+
+void driver_init(const struct progress_calls *calls)
+{
+    progress = calls;
+}
+
+uint64_t driver_now(void)
+{
+    return progress->api->now();
+}
+
+static struct driver *of_host(struct host *host)
+{
+    return (struct driver *)((char *)host - offsetof(struct driver, host));
+}
+
+static bool ended(const struct driver *driver)
+{
+    return messenger_state(driver->messenger) == MESSENGER_ENDED;
+}
+
+static void wake(struct driver *driver, struct waiter *waiter)
+{
+    if (atomic_exchange(&waiter->woken, true))
+        return;
+    if (waiter == driver->leader)
+        driver->verbs.calls->wake(driver->verbs.cq);
+    else
+        syscall(SYS_futex, &waiter->woken, FUTEX_WAKE_PRIVATE, 1);
+}
+
+static void on_news(struct host *host, struct operation *operation)
+{
+    struct driver *driver = of_host(host);
+    struct waiter *waiter;
+
+    if (driver->leader && driver->leader->operation == operation)
+        wake(driver, driver->leader);
+    LIST_FOREACH (waiter, &driver->followers, link)
+        if (waiter->operation == operation)
+            wake(driver, waiter);
+    if (operation->token) {
+        poller_report(driver->watch.poller, operation->token);
+        operation->token = 0;
+        driver->watch.operations--;
+    }
+    if (operation->listed)
+        TAILQ_INSERT_TAIL(&driver->readiness.finished, operation, link);
+}
+
+static void on_notice(struct host *host, enum notice notice, uint64_t size)
+{
+    progress->notify(of_host(host)->serial, notice, smaller(size, UINT32_MAX));
+}
+
+static void update_readiness(struct driver *driver)
+{
+    struct readiness *readiness = &driver->readiness;
+    const struct messenger *m = driver->messenger;
+    bool readable = messenger_has_message(m) || !TAILQ_EMPTY(&readiness->finished) ||
+                    messenger_state(m) >= MESSENGER_CLOSING ||
+                    (readiness->send_refused && messenger_can_send(m));
+    eventfd_t rings;
+
+    if (readable && !readiness->readable)
+        eventfd_write(readiness->descriptor, 1);
+    else if (!readable && readiness->readable)
+        eventfd_read(readiness->descriptor, &rings);
+    readiness->readable = readable;
+}
+
+/* Send what is posted, and handle what has completed, until neither is left. */
+static void pump(struct driver *driver)
+{
+    driver->burst.held = driver->burst.held_bytes = 0;
+    do
+        messenger_transmit(driver->messenger);
+    while (messenger_poll(driver->messenger));
+}
+
+static void attend(struct driver *driver, bool present)
+{
+    if (driver->verbs.calls->attend)
+        driver->verbs.calls->attend(driver->verbs.cq, present);
+}
+
+/* Never under a leader, whose wake-up it could undo. */
+static void arm(struct driver *driver, bool for_loop)
+{
+    if (driver->verbs.calls->arm && !driver->leader && !ended(driver) &&
+        driver->verbs.calls->arm(driver->verbs.cq, for_loop))
+        messenger_lose(driver->messenger);
+}
+
+static void run_in_background(struct driver *driver, bool takes_in)
+{
+    attend(driver, true);
+    pump(driver);
+    if (takes_in && messenger_has_offer(driver->messenger)) {
+        messenger_take_in(driver->messenger);
+        pump(driver);
+    }
+    if (takes_in)
+        arm(driver, false);
+    attend(driver, false);
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+}
+
+/* The progress thread comes with woken for the doorbell, and without for a reminder. */
+static bool on_progress(struct soft_engine *engine, bool woken)
+{
+    struct driver *driver = (struct driver *)engine;
+
+    driver->burst.reminded &= woken;
+    if (ended(driver))
+        progress->api->engine_watch(engine, -1);
+    else if (woken && driver->leader)
+        progress->renew_lease(engine);
+    else
+        run_in_background(driver, woken);
+    return false;
+}
+
+static void release(struct soft_engine *engine)
+{
+    struct driver *driver = (struct driver *)engine;
+
+    if (driver->readiness.descriptor >= 0)
+        close(driver->readiness.descriptor);
+    if (driver->messenger)
+        messenger_destroy(driver->messenger);
+    free(driver);
+}
+
+struct driver *driver_create(const struct verbs_handles *verbs, const struct layout *layout,
+                             uint64_t serial)
+{
+    static const struct soft_engine_ops ops = {.progress = on_progress, .release = release};
+    struct driver *driver = malloc(sizeof *driver);
+
+    if (!driver)
+        return NULL;
+    *driver = (struct driver){.host = {on_news, on_notice},
+                              .verbs = *verbs,
+                              .serial = serial,
+                              .generation = *progress->generation,
+                              .readiness.descriptor = -1,
+                              .watch.descriptor = -1};
+    TAILQ_INIT(&driver->readiness.finished);
+    progress->api->engine_init(&driver->engine, &ops, false);
+    int error = (driver->messenger = messenger_create(&driver->host, verbs, layout)) ? 0 : ENOMEM;
+    if (!error && verbs->calls->doorbell) {
+        int doorbell = verbs->calls->doorbell(verbs->cq);
+
+        progress->api->enter(&driver->engine);
+        arm(driver, false);
+        error = doorbell < 0 ? -doorbell : progress->api->engine_watch(&driver->engine, doorbell);
+        progress->api->leave(&driver->engine);
+    }
+    if (!error)
+        return driver;
+    driver_put(driver);
+    errno = error;
+    return NULL;
+}
+
+bool driver_inherited(const struct driver *driver)
+{
+    return driver->generation != *progress->generation;
+}
+
+void driver_get(struct driver *driver)
+{
+    driver->engine.references++;
+}
+
+void driver_put(struct driver *driver)
+{
+    progress->api->engine_put(&driver->engine);
+}
+
+struct messenger *driver_enter(struct driver *driver)
+{
+    progress->api->enter(&driver->engine);
+    attend(driver, true);
+    return driver->messenger;
+}
+
+/* Whether something depends on the Messenger's being driven before the caller is next here. */
+static bool cannot_wait(const struct driver *driver)
+{
+    return driver->readiness.descriptor >= 0 ||
+           (messenger_busy(driver->messenger) && !driver->watch.operations);
+}
+
+static void take_in_if_overdue(struct driver *driver)
+{
+    if (!messenger_has_offer(driver->messenger)) {
+        driver->offer_since = 0;
+    } else if (!driver->offer_since) {
+        driver->offer_since = driver_now();
+    } else if (driver_now() - driver->offer_since > OFFER_PATIENCE_NS) {
+        messenger_take_in(driver->messenger);
+        pump(driver);
+    }
+}
+
+/* A caller that returns is one whose wait was cut short, only to look for a signal or a buffer. */
+static void depart(struct driver *driver, bool returns)
+{
+    const struct verbs *calls = driver->verbs.calls;
+
+    take_in_if_overdue(driver);
+    if (!calls->wait) {
+        if (!returns && messenger_has_offer(driver->messenger))
+            messenger_take_in(driver->messenger);
+    } else if (driver->leader) {
+        if (messenger_has_offer(driver->messenger))
+            wake(driver, driver->leader);
+    } else if (!LIST_EMPTY(&driver->followers)) {
+        wake(driver, LIST_FIRST(&driver->followers));
+    } else if (!ended(driver)) {
+        if (!returns && cannot_wait(driver)) {
+            progress->api->hand_back(&driver->engine);
+            if (calls->hand_back)
+                calls->hand_back(driver->verbs.cq);
+        } else {
+            progress->renew_lease(&driver->engine);
+        }
+        if (messenger_has_offer(driver->messenger))
+            calls->wake(driver->verbs.cq);
+    }
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+    attend(driver, false);
+    progress->api->leave(&driver->engine);
+}
+
+void driver_leave(struct driver *driver)
+{
+    pump(driver);
+    depart(driver, false);
+}
+
+static int lead(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds, bool spin)
+{
+    const struct verbs *calls = driver->verbs.calls;
+
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+    driver->leader = waiter;
+    progress->api->leave(&driver->engine);
+    int error = calls->wait(driver->verbs.cq, nanoseconds, spin);
+    progress->api->enter(&driver->engine);
+    driver->leader = NULL;
+    if (error && error != -EINTR)
+        messenger_lose(driver->messenger);
+    return error;
+}
+
+static int follow(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds)
+{
+    struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
+
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+    LIST_INSERT_HEAD(&driver->followers, waiter, link);
+    progress->api->leave(&driver->engine);
+    bool slept = !syscall(SYS_futex, &waiter->woken, FUTEX_WAIT_PRIVATE, 0, &timeout);
+    int error = slept || errno != EINTR ? 0 : -EINTR;
+    progress->api->enter(&driver->engine);
+    LIST_REMOVE(waiter, link);
+    return error;
+}
+
+/* Whether a small send that has just been posted may wait to share a packet with the next. */
+static bool holds_back(struct driver *driver, const struct operation *operation)
+{
+    struct burst *burst = &driver->burst;
+
+    if (operation->kind != OPERATION_SEND || operation->outcome != OUTCOME_DONE ||
+        !driver->verbs.calls->transmit || driver->engine.fd < 0)
+        return false;
+    burst->length = driver_now() - burst->last_at < BURST_GAP_NS ? burst->length + 1 : 0;
+    if (burst->length < BURST_START || ++burst->held == MOST_HELD ||
+        (burst->held_bytes += operation->buffers.size) >= MOST_HELD_BYTES ||
+        !messenger_can_send(driver->messenger))
+        return false;
+    return burst->reminded = burst->reminded || progress->remind(&driver->engine);
+}
+
+static void note_end_of_call(struct driver *driver, const struct operation *operation)
+{
+    if (operation->kind == OPERATION_RECEIVE && operation->outcome == OUTCOME_DONE)
+        driver->offer_since = 0;
+    driver->burst.last_at = operation->kind == OPERATION_SEND ? driver_now() : 0;
+    if (operation->kind == OPERATION_SEND && operation->outcome == OUTCOME_DONE)
+        driver->readiness.send_refused = false;
+}
+
+static bool has_news(const struct driver *driver, const struct operation *operation)
+{
+    return operation->outcome != OUTCOME_PENDING || messenger_wanted(driver->messenger, operation);
+}
+
+static void wait_for(struct driver *driver, struct operation *operation, enum patience patience,
+                     uint64_t deadline)
+{
+    struct waiter waiter = {.operation = operation};
+    bool last_look = patience == PATIENCE_NONE;
+
+    for (pump(driver); !has_news(driver, operation); pump(driver)) {
+        if (patience != PATIENCE_NONE && messenger_has_offer(driver->messenger)) {
+            messenger_take_in(driver->messenger);
+            continue;
+        }
+        if (last_look)
+            break;
+        uint64_t now = driver_now(), left = deadline > now ? deadline - now : 0;
+        uint64_t sleep = patience == PATIENCE_SLEEP ? left : 0;
+        uint64_t handled = messenger_completions(driver->messenger);
+        int error = 0;
+
+        waiter.woken = false;
+        if (driver->verbs.calls->wait && !driver->leader)
+            error = lead(driver, &waiter, sleep, patience >= PATIENCE_SPIN && left);
+        else if (sleep)
+            error = follow(driver, &waiter, sleep);
+        pump(driver);
+        /* Spinning goes on for as long as it gets somewhere, since the next step may be as near. */
+        bool moved =
+            patience == PATIENCE_SPIN && handled != messenger_completions(driver->messenger);
+        last_look = error || !left || !(sleep || moved);
+    }
+}
+
+size_t driver_wait(struct driver *driver, struct operation *operation, enum patience patience,
+                   uint64_t deadline)
+{
+    struct messenger *m = driver_enter(driver);
+    bool is_new = !operation->serial;
+
+    if (is_new)
+        messenger_start(m, operation);
+    if (!is_new || !holds_back(driver, operation))
+        wait_for(driver, operation, patience, deadline);
+    note_end_of_call(driver, operation);
+    size_t wanted = operation->outcome == OUTCOME_PENDING ? messenger_wanted(m, operation) : 0;
+    depart(driver, operation->outcome == OUTCOME_PENDING && patience != PATIENCE_NONE);
+    return wanted;
+}
+
+static void poll_once(struct driver *driver)
+{
+    struct waiter waiter = {0};
+
+    if (driver->verbs.calls->wait && !driver->leader && !ended(driver))
+        lead(driver, &waiter, 0, false);
+    pump(driver);
+}
+
+void driver_poll(struct driver *driver)
+{
+    driver_enter(driver);
+    poll_once(driver);
+    depart(driver, false);
+}
+
+enum outcome driver_send_copy(struct driver *driver, struct buffers *message, size_t *limit)
+{
+    struct messenger *m = driver_enter(driver);
+
+    if (!messenger_can_send(m))
+        poll_once(driver);
+    enum outcome outcome = messenger_send_copy(m, message, limit);
+    driver->readiness.send_refused = outcome == OUTCOME_WOULD_BLOCK;
+    driver_leave(driver);
+    return outcome;
+}
+
+static void unlist(struct driver *driver, struct operation *transfer)
+{
+    if (transfer->listed && transfer->outcome != OUTCOME_PENDING)
+        TAILQ_REMOVE(&driver->readiness.finished, transfer, link);
+    transfer->listed = false;
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+}
+
+void driver_unlist(struct driver *driver, struct operation *transfer)
+{
+    progress->api->enter(&driver->engine);
+    unlist(driver, transfer);
+    progress->api->leave(&driver->engine);
+}
+
+uint64_t driver_next_finished(struct driver *driver)
+{
+    progress->api->enter(&driver->engine);
+    struct operation *first = TAILQ_FIRST(&driver->readiness.finished);
+    uint64_t serial = first ? first->serial : 0;
+    if (first)
+        unlist(driver, first);
+    progress->api->leave(&driver->engine);
+    return serial;
+}
+
+void driver_drop(struct driver *driver, struct operation *operation)
+{
+    struct messenger *m = driver_enter(driver);
+
+    unlist(driver, operation);
+    if (operation->token) {
+        poller_forgo(driver->watch.poller);
+        operation->token = 0;
+        driver->watch.operations--;
+    }
+    if (operation->kind != OPERATION_TRANSFER && operation->kind != OPERATION_CLOSE)
+        messenger_cancel(m, operation);
+    if (operation->outcome == OUTCOME_PENDING && operation->kind == OPERATION_RECEIVE)
+        messenger_end(m); /* nothing else would keep us from the buffers that it is giving up */
+    if (operation->outcome == OUTCOME_PENDING)
+        operation->detached = true;
+    else
+        operation_free(operation);
+    driver_leave(driver);
+}
+
+static void leave_poller_set(struct watch *watch)
+{
+    if (watch->descriptor >= 0)
+        poller_remove(watch->poller, watch->descriptor);
+    watch->descriptor = -1;
+}
+
+static void leave_poller(struct watch *watch)
+{
+    leave_poller_set(watch);
+    if (watch->poller)
+        poller_put(watch->poller);
+    watch->poller = NULL;
+}
+
+void driver_end(struct driver *driver)
+{
+    static const struct verbs nothing;
+
+    progress->api->enter(&driver->engine);
+    messenger_end(driver->messenger);
+    while (driver->leader) {
+        progress->api->leave(&driver->engine);
+        sched_yield();
+        progress->api->enter(&driver->engine);
+    }
+    driver->verbs.calls = &nothing;
+    progress->api->engine_watch(&driver->engine, -1);
+    leave_poller(&driver->watch);
+    if (driver->readiness.descriptor >= 0)
+        update_readiness(driver);
+    progress->api->leave(&driver->engine);
+}
+
+struct status driver_status(struct driver *driver)
+{
+    const struct messenger *m = driver->messenger;
+
+    progress->api->enter(&driver->engine);
+    struct status status = {messenger_state(m), *messenger_cause(m), messenger_counters(m),
+                            messenger_in_doubt(m)};
+    progress->api->leave(&driver->engine);
+    return status;
+}
+
+int driver_descriptor(struct driver *driver)
+{
+    struct readiness *readiness = &driver->readiness;
+
+    driver_enter(driver);
+    if (readiness->descriptor < 0)
+        readiness->descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    int result = readiness->descriptor < 0 ? -errno : readiness->descriptor;
+    driver_leave(driver);
+    return result;
+}
+
+void driver_close_descriptor(struct driver *driver)
+{
+    progress->api->enter(&driver->engine);
+    if (driver->readiness.descriptor >= 0)
+        close(driver->readiness.descriptor);
+    driver->readiness.descriptor = -1;
+    driver->readiness.readable = false;
+    progress->api->leave(&driver->engine);
+}
+
+static int watch_operation(struct driver *driver, struct operation *operation,
+                           struct poller *poller, int descriptor, uint64_t token)
+{
+    struct watch *watch = &driver->watch;
+    int error = 0;
+
+    if (watch->poller != poller) {
+        if (watch->operations)
+            return -EBUSY;
+        leave_poller(watch);
+        watch->poller = poller_get(poller);
+    }
+    if (watch->descriptor < 0 && descriptor >= 0) {
+        if ((error = poller_add(poller, descriptor, driver)))
+            return error;
+        watch->descriptor = descriptor;
+    }
+    if (!operation->token && !(error = poller_reserve(poller)))
+        watch->operations++;
+    if (!error)
+        operation->token = token;
+    return error;
+}
+
+int driver_watch(struct driver *driver, struct operation *operation, struct poller *poller,
+                 int descriptor, uint64_t token)
+{
+    driver_enter(driver);
+    pump(driver);
+    arm(driver, true);
+    int result = has_news(driver, operation)
+                     ? 1
+                     : watch_operation(driver, operation, poller, descriptor, token);
+    depart(driver, true);
+    return result;
+}
+
+void driver_on_readable(struct driver *driver)
+{
+    driver_enter(driver);
+    if (driver->watch.operations && !ended(driver)) {
+        poll_once(driver);
+        if (driver->watch.operations && !messenger_awaits_buffer(driver->messenger)) {
+            messenger_take_in(driver->messenger);
+            pump(driver);
+        }
+        arm(driver, true);
+    } else { /* It was left in the set between waits, which is cheaper, until now. */
+        leave_poller_set(&driver->watch);
+    }
+    depart(driver, true);
+}
