@@ -38,13 +38,13 @@ def checked_retries(name: str, count: int) -> int:
     return min(count, 7)
 
 
-def check_ece(ece: Ece, device: Device, has_qp: bool) -> None:
+def check_ece(ece: Ece, device: Device, has_external_qp: bool) -> None:
     if not (isinstance(ece, Ece) and 0 < ece.vendor_id < 1 << 24 and 0 <= ece.options < 1 << 32):
         raise InvalidArgument(
             f"ece must be an Ece with a vendor_id of 24 bits, not 0, and options of 32, not {ece!r}"
         )
-    if has_qp:
-        raise InvalidArgument("ece is for a QP of your own: pass its qp_num, and skip create_qp")
+    if not has_external_qp:
+        raise InvalidArgument("ece is for a connected QP of your own, in place of create_qp")
     device.capabilities.require("ece", device.name)
 
 

@@ -491,9 +491,8 @@ class CmId:
         """Send a request: ESTABLISHED, REJECTED, UNREACHABLE or CONNECT_ERROR.
 
         The depths default to the device's limit. `qp_num` names a QP of your own, for which `ece`
-        may offer options; success is then CONNECT_RESPONSE, except on iWARP. `timeout` is for an
-        id that waits in each call. If that wait times out or is interrupted, the request is
-        abandoned.
+        may offer options; success is then CONNECT_RESPONSE. `timeout` is for an id that waits in
+        each call. If that wait times out or is interrupted, the request is abandoned.
         """
         with service.lock:
             transport_id = self._bound("connect")
@@ -555,7 +554,7 @@ class CmId:
                 raise InvalidState(f"{call} needs a QP: call create_qp, or pass qp_num")
             capabilities.require("external_qp", device.name)
         if ece is not None:
-            checks.check_ece(ece, device, qp is not None)
+            checks.check_ece(ece, device, qp is None and not datagrams)
         limit = capabilities.max_read_depth
         defaults = self._request[1:3] if call == "accept" else (limit, limit)
         return ConnParam(

@@ -48,6 +48,8 @@ DIFFERENCES = {
         "all_events": f"all_events => C:{ESTABLISHED} | C:DISCONNECTED status=0",
         "query_qp C": "query_qp C => RTS",
     },
+    # A REQ is repeated early.
+    "backlog_1": {"get_event L ms=7000": "get_event L ms=7000 => S2:CONNECT_REQUEST [after 1.1 s]"},
     # A DREQ is always answered.
     "disconnect_both_at_once": {
         "all_events ms=2500": "all_events ms=2500 => S:DISCONNECTED status=0 | "

@@ -126,3 +126,32 @@ def test_both_sides_end_idle_with_one_final_event_each(loss):
     assert {Notice.REJECTED, Notice.UNREACHABLE, Notice.DISCONNECTED, Notice.RESOLVED} <= {*finals}
     if loss == 0.05:  # We answer a LAP at once, so only another CM's MRA leads to MRA_LAP_RCVD.
         assert set(State) - set(destroyed_in) == {State.IDLE, State.MRA_LAP_RCVD}
+
+
+def seconds_to_connect(seed, loss):
+    """Until both sides are established, with users who answer at once."""
+    wire = Wire(seed, loss, delays=(0.001, 0.02))
+    client, server = wire.station(CLIENT), wire.station(SERVER)
+
+    def accept(end):
+        wire.clock.call_later(0, lambda: end.connection.accept(ConnParam(qp_num=22)))
+
+    def establish(end, notice):
+        if notice == Notice.RESPONSE:
+            end.connection.establish()
+
+    def both_connected():
+        ends = [active, *server.children]
+        return [end.connection.state for end in ends] == [State.ESTABLISHED] * 2
+
+    server.listen(then=accept)
+    active = client.connect(SERVER, End(establish))
+    wire.clock.run(until=both_connected)
+    assert both_connected(), seed
+    return wire.clock.now
+
+
+def test_at_five_percent_loss_99_of_100_connects_take_under_a_second():
+    times = sorted(seconds_to_connect(seed, 0.05) for seed in range(2000))
+    assert times[1800] > 0.1, "a tenth should have lost a packet"
+    assert times[1980] < 1

@@ -205,10 +205,10 @@ def test_no_state_waits_for_ever(way):
     assert (Input.TIMEOUT in TRANSITIONS[State[way.split()[0]]]) == has_timer
 
 
-def test_a_request_is_sent_sixteen_times_on_linuxs_schedule():
+def test_a_request_is_repeated_five_times_early_and_then_on_linuxs_schedule():
     subject = Subject("connect")
     subject.wire.clock.run()
-    assert subject.sent() == [Req] * 16 + [Rej]
+    assert subject.sent() == [Req] * (5 + 16) + [Rej]
     assert subject.wire.clock.now == pytest.approx(16 * 4.608)
     assert subject.end.notices == [Notice.UNREACHABLE]
 

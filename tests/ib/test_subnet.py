@@ -1,14 +1,19 @@
 """Joining a subnet, its addresses, its paths and its partitions."""
 
 import errno
+import fcntl
 import os
 import socket
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core import EventType, Option, PortSpace
+from rdmacm_core.transport import service
 from rdmacm_core.verbs import GRH_SIZE, Destination, Opcode, RecvRequest, SendRequest
 from rdmacm_ib import IbConfig, Partition, Subnet, SubnetAdapter, gid_address, gid_of, list_paths
 from tests.ib.fabric import PATIENCE, expect, passes_a_message, wait_for
@@ -271,3 +276,55 @@ def test_a_bad_model_says_what_is_wrong(subnet, words):
 def test_a_model_survives_being_written_and_read():
     config = IbConfig(subnet=TENANTS, adapter="a")
     assert IbConfig(**config.model_dump(mode="json")) == config
+
+
+@contextmanager
+def locked_by_another(fabric):
+    """Holds the subnet's lock, as a process that was stopped at a bad moment would."""
+    fabric.root.mkdir(0o700, exist_ok=True)
+    lock = os.open(fabric.root, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+@pytest.mark.parametrize("call", ["listen", "connect", "connect_from_a_source"])
+def test_a_call_that_waits_for_the_subnets_lock_holds_up_nothing_else(fabric, monkeypatch, call):
+    _, address = serve_once(fabric)
+    url, flock, tries = f"ib://127.0.0.1:{address.port}?framing=raw", fcntl.flock, []
+    start = {
+        "listen": lambda: rdma.listen("ib://127.0.0.1:0"),
+        "connect": lambda: rdma.connect(url),
+        "connect_from_a_source": lambda: rdma.connect(url, source="127.0.0.1"),
+    }[call]
+    monkeypatch.setattr("rdmacm_core.runtime.service.BUSY_PATIENCE", PATIENCE)
+    monkeypatch.setattr("rdmacm_core.cm.id.BUSY_PATIENCE", PATIENCE)
+    with ThreadPoolExecutor(1) as pool:
+        with locked_by_another(fabric):
+            monkeypatch.setattr(fcntl, "flock", lambda *how: tries.append(how) or flock(*how))
+            opening = pool.submit(start)
+            wait_for(lambda: len(tries) > 4)
+            timer_ran = threading.Event()
+            service.call_later(0, timer_ran.set)
+            assert timer_ran.wait(PATIENCE) and not opening.done()
+        opening.result().close()
+
+
+def test_a_lock_that_is_never_released_is_an_error_that_names_it(fabric, monkeypatch):
+    monkeypatch.setattr("rdmacm_core.runtime.service.BUSY_PATIENCE", 0.01)
+    monkeypatch.setattr("rdmacm_core.cm.id.BUSY_PATIENCE", 0.01)
+    with locked_by_another(fabric):
+        for call in rdma.listen, rdma.connect:
+            with pytest.raises(OSError, match="a stopped process holds a lock") as raised:
+                call("ib://127.0.0.1:7471")
+            assert raised.value.errno == errno.EBUSY
+
+
+def test_what_is_closed_while_the_subnet_is_locked_is_tidied_up_later(fabric):
+    listener = fabric.listener("127.0.0.1:0")
+    with locked_by_another(fabric):
+        listener.close()
+        assert os.listdir(fabric.root / "default" / "claims")
+    wait_for(lambda: not os.listdir(fabric.root))

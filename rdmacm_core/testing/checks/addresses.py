@@ -112,6 +112,14 @@ class AddressChecks:
         with pytest.raises(rdma.InvalidArgument):
             rig.side().id.set_option(Option.TOS, 256)
 
+    def test_get_devices_lists_the_device_of_an_id(self, rig: Rig) -> None:
+        cm_id = rig.side().resolve(rig.listening().address).id
+        assert cm_id.device is not None
+        listed = rdma.get_devices(cm_id.transport, cm_id.backend)
+        assert (cm_id.transport, cm_id.backend, cm_id.device.name) in [
+            (device.transport, device.backend, device.name) for device in listed
+        ]
+
     def test_resources_lists_an_id_until_it_is_closed(self, rig: Rig) -> None:
         client, _ = rig.pair()
         ends = client.id.local_address, client.id.peer_address

@@ -186,6 +186,14 @@ class EventChecks:
             _wrong_state(id.listen, id.resolve_route, id.connect, id.accept, id.reject)
         client.deliver(server)
 
+    def test_user_event_comes_with_its_values_and_changes_nothing(self, rig: Rig) -> None:
+        client, server = rig.pair()
+        client.id.write_event(status=-5, arg=2**63)
+        event = client.expect(EventType.USER)
+        assert (event.status, event.arg, client.id.state) == (-5, 2**63, rdma.State.ESTABLISHED)
+        client.deliver(server)
+        _wrong_state(rig.own(CmId()).write_event)
+
     def test_calls_on_a_closed_id_raise(self, rig: Rig) -> None:
         id = rig.pair()[0].id
         id.close()

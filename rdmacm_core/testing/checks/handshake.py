@@ -187,3 +187,29 @@ class HandshakeChecks:
         client, server = _respond_with_external_qps(rig)
         client.id.reject(b"no thanks")
         assert server.expect(EventType.REJECTED).private_data.startswith(b"no thanks")
+
+    @needs("external_qp", "ece")
+    def test_ece_reaches_the_peer_in_both_directions(self, rig: Rig) -> None:
+        offered, agreed = rdma.Ece(0x0002C9, 0x8000_0103), rdma.Ece(0x0002C9, 0x0102)
+        listener = rig.listening()
+        client = rig.side().resolve(listener.address)
+        _create_external_qp(rig, client)
+        client.id.connect(qp_num=client.qp.qp_num, ece=offered)
+        server, request = listener.take_request()
+        assert request.param.ece == offered
+        _create_external_qp(rig, server)
+        _make_ready(server)
+        server.id.accept(qp_num=server.qp.qp_num, ece=agreed)
+        assert client.expect(EventType.CONNECT_RESPONSE).param.ece == agreed
+
+    @needs("external_qp")
+    def test_ece_that_cannot_be_sent_raises_and_changes_nothing(self, rig: Rig) -> None:
+        client = rig.side().resolve(rig.listening().address)
+        _create_external_qp(rig, client)
+        for ece in rdma.Ece(0), rdma.Ece(1 << 24), rdma.Ece(1, 1 << 32):
+            with pytest.raises(rdma.InvalidArgument):
+                client.id.connect(qp_num=client.qp.qp_num, ece=ece)
+        if not rig.capabilities.ece:
+            with pytest.raises(rdma.Unsupported):
+                client.id.connect(qp_num=client.qp.qp_num, ece=rdma.Ece(1))
+        assert client.id.state is rdma.State.ROUTE_RESOLVED

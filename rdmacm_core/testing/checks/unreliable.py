@@ -2,7 +2,7 @@
 
 import pytest
 
-from rdmacm_core import Unsupported
+from rdmacm_core import InvalidArgument, Unsupported
 from rdmacm_core.testing.checks import needs
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import READ_WRITE, Side, pattern, rdma, same
@@ -19,6 +19,15 @@ def _pair(rig: Rig) -> tuple[Side, Side]:
 
 
 class UnreliableChecks:
+    def test_qp_type_that_does_not_fit_raises(self, rig: Rig) -> None:
+        client = rig.side().resolve(rig.listening().address)
+        with pytest.raises(InvalidArgument):
+            client.create_qp(qp_type=QpType.UD)
+        if not rig.capabilities.unreliable_connections:
+            with pytest.raises(Unsupported):
+                client.create_qp(qp_type=QpType.UC)
+        assert client.create_qp(qp_type=QpType.RC).qp.init.qp_type is QpType.RC
+
     @needs("unreliable_connections")
     def test_uc_carries_sends_both_ways(self, rig: Rig) -> None:
         client, server = _pair(rig)

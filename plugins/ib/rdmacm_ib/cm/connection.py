@@ -25,6 +25,7 @@ from rdmacm_ib.cm.routes import Hop, Refusal, Route, propose_path, reverse_path
 from rdmacm_ib.cm.states import (
     CONNECTED,
     EXTENDED,
+    HASTENED,
     RESENDING,
     TRANSITIONS,
     Input,
@@ -52,6 +53,7 @@ _APR_STATUSES = {
     RejectReason.INVALID_LID: AprStatus.INVALID_LID,
 }
 _FAILOVER_UNSUPPORTED = 1
+_FIRST_EARLY_REPEAT = 0.1  # Seconds. Each further one waits twice as long.
 _MRA_STRETCH = 4  # An MRA asks for 2**4 response timeouts: Linux's 24 beside its 20.
 
 
@@ -100,6 +102,7 @@ class Connection:
         self._manager = manager
         self._tid = manager.new_tid(local_id)
         self._interval = self._pause = 0.0
+        self._early_pause = self._until_first_retry = 0.0
         self._max_retries = self._retries_left = 0
         self._peer_ack_delay = 0
         self._proposed: Route | None = None
@@ -130,6 +133,8 @@ class Connection:
             self.retry_count, min(param.rnr_retry_count, 7), param.flow_control, param.srq,
             timeout, timeout, retries, service_type, extended_type, param.private_data,
         )  # fmt: skip
+        if ece := param.ece:
+            request = request._replace(vendor_id=ece.vendor_id, vendor_options=ece.options)
         self.step(Input.SEND_REQ, request)
 
     def accept(self, param: ConnParam) -> None:
@@ -142,6 +147,8 @@ class Connection:
             min(param.rnr_retry_count, 7), param.flow_control, param.srq,
             self._manager.ack_delay, param.private_data,
         )  # fmt: skip
+        if ece := param.ece:
+            reply = reply._replace(vendor_id=ece.vendor_id, vendor_options=ece.options)
         if self.qp_type == QpType.XRC_RECV:
             reply = reply._replace(
                 qpn=0, eecn=param.qp_num, srq=True, initiator_depth=0, flow_control=False
@@ -289,6 +296,11 @@ class Connection:
 
     def expire(self) -> None:
         """The deadline has come."""
+        if self._until_first_retry and self.state in HASTENED:
+            assert self.last_sent is not None
+            self._manager.send(self.last_sent.to_bytes(), self.route.hop)
+            self._manager.schedule(self, self._next_early_wait())
+            return
         if not self._retries_left or not (self.state in RESENDING or self.state in EXTENDED):
             self.step(Input.TIMEOUT)
             return
@@ -360,6 +372,9 @@ class Connection:
             return None
         if state in RESENDING:
             self._retries_left, self._pause = self._max_retries, self._interval
+            if state in HASTENED and self._max_retries:
+                self._early_pause, self._until_first_retry = _FIRST_EARLY_REPEAT, self._pause
+                return self._next_early_wait()
             return self._pause
         if state in EXTENDED:
             return self._pause
@@ -372,6 +387,13 @@ class Connection:
         if state != State.SIDR_REQ_RCVD:
             pause = max(pause, seconds(self._service_timeout()) + seconds(self.path_timeout))
         return (self._max_retries + 1) * pause
+
+    def _next_early_wait(self) -> float:
+        """The time to the next early repeat or, if that comes sooner, to the first retry."""
+        wait = min(self._early_pause, self._until_first_retry)
+        self._early_pause *= 2
+        self._until_first_retry -= wait
+        return wait
 
     def _service_timeout(self) -> int:
         return min(self.timing.response_timeout + _MRA_STRETCH, 31)

@@ -218,5 +218,8 @@ TRANSITIONS: dict[State, dict[Input, Step]] = {
 CONNECTED = frozenset({S.ESTABLISHED, S.LAP_SENT, S.MRA_LAP_RCVD})
 RESENDING = frozenset({S.REQ_SENT, S.REP_SENT, S.LAP_SENT, S.DREQ_SENT, S.SIDR_REQ_SENT})
 """The states that repeat their message until it is answered."""
+HASTENED = frozenset({S.REQ_SENT, S.REP_SENT, S.SIDR_REQ_SENT})
+"""Those that also repeat it early, without spending a retry, so that one lost packet does not hold
+up a handshake for seconds. A DREQ is left out, because its repeat ends the peer's time to drain."""
 EXTENDED = frozenset({S.MRA_REQ_RCVD, S.MRA_REP_RCVD, S.MRA_LAP_RCVD})
 """Those that go on repeating it, at the pace of the peer's MRA."""

@@ -1,34 +1,79 @@
-"""The handshake of an id: the core's calls go to the CM, and the CM's notices become events."""
+"""An id on the IB CM: the core's calls go to the CM, and the CM's notices become events.
+
+Invariants:
+- `service.lock` is held in every call and notice.
+- From `attach`, or a child's birth, until `close`, the id counts as one user of its agent.
+- It has one `Connection` at a time. A second is made only to ask again with a smaller MTU.
+- A QP that the id made is in RTS before the REP or RTU leaves, so data may follow either at once.
+"""
 
 import errno
-from collections.abc import Callable
+import socket
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from rdmacm_core import InvalidArgument, InvalidState, RdmaError
-from rdmacm_core.transport import ConnParam, EventType, IdOwner, Notification, service
-from rdmacm_core.verbs import ProtectionDomain, QpAttr, QpAttrMask, QpInit, QpState, QueuePair
+from rdmacm_core import InvalidArgument, InvalidState, RdmaError, RdmaOSError
+from rdmacm_core.transport import (
+    Address,
+    ConnParam,
+    Ece,
+    EventType,
+    IdOwner,
+    Notification,
+    Option,
+    PortLease,
+    PortSpace,
+    Transport,
+    TransportId,
+    service,
+)
+from rdmacm_core.verbs import (
+    AhAttr,
+    ProtectionDomain,
+    QpAttr,
+    QpAttrMask,
+    QpInit,
+    QpState,
+    QpType,
+    QueuePair,
+)
 from rdmacm_ib.addresses import gid_of
 from rdmacm_ib.cm.codes import RejectReason, SidrStatus, describe
-from rdmacm_ib.cm.connection import Connection
+from rdmacm_ib.cm.connection import Connection, Timing
 from rdmacm_ib.cm.ip_header import IP_HEADER_SIZE, IpHeader
 from rdmacm_ib.cm.messages import Message, Rej, Rep, Req, SidrRep, SidrReq
 from rdmacm_ib.cm.qp_attr import connected_attr, unconnected_attr
 from rdmacm_ib.cm.routes import Hop, Refusal, Route
 from rdmacm_ib.cm.states import Notice, State
-from rdmacm_ib.cma.agent import NO_LISTENER
-from rdmacm_ib.cma.base import DATAGRAM_READY, AddressedId
-from rdmacm_ib.engine import AdapterQueuePair, MigrationState
+from rdmacm_ib.cma.agent import NO_LISTENER, CmAgent
+from rdmacm_ib.engine import MULTICAST_QPN, AdapterQueuePair, MigrationState
 from rdmacm_ib.path import PathRecord
 
+_QKEYS = {PortSpace.IPOIB: 0x0B1B}  # That of the broadcast group, as subnet managers set it.
+_LINUX_QKEY = 0x01234567
+
+_DATAGRAM_READY = (
+    QpAttr(QpAttrMask.STATE, QpState.RTR),
+    QpAttr(QpAttrMask.STATE | QpAttrMask.SQ_PSN, QpState.RTS),
+)
+_PLACE = QpAttrMask.PKEY_INDEX | QpAttrMask.PORT
+_FIRST_PORT = Hop(AhAttr())
 _MIGRATE = QpAttr(QpAttrMask.PATH_MIG_STATE, path_mig_state=MigrationState.MIGRATED)
 _MOST_RETRIES = 7
 _LONGEST_PAUSE = 70.0  # Seconds. The default keepalive gives up a little sooner.
 _UNHEARD = (RejectReason.INVALID_SERVICE_ID, RejectReason.NO_RESOURCES)
 
 
-class IbCmId(AddressedId):
-    """A `TransportId` on the IB CM. A child is made by the transport's `create_id`."""
+class IbCmId(TransportId):
+    """A `TransportId` on the IB CM. A child is made by the transport's `create_id`.
 
+    The settings must have `ack_timeout`, `min_rnr_timer`, `tos` and those of `CmSettings`.
+    """
+
+    agent: CmAgent
+    """Set by `attach`."""
     on_alternate_loaded: Callable[[], object] | None = None
     """For a QP of your own: told, with `service.lock` held, when to apply RTS again to re-arm."""
 
@@ -36,6 +81,81 @@ class IbCmId(AddressedId):
     _listening = False
     _asked = ConnParam()
     _disconnect_early = False
+
+    def __init__(self, owner: IdOwner, transport: Transport) -> None:
+        super().__init__(owner)
+        self._transport = transport
+        self._attached = False
+        self._lease: PortLease | None = None
+        self._routes: list[Route] = []
+        self._qp: AdapterQueuePair | None = None
+        self._groups: list[tuple[Address, bytes | None]] = []
+        """Each join, with the GID that the QP listens to unless the join is send-only."""
+
+    # What a transport supplies, beside `bind` and `resolve_addr`, which call `attach`.
+
+    @abstractmethod
+    def find_paths(self) -> Sequence[PathRecord]:
+        """The path to `peer_address`, and perhaps an alternate. `RdmaOSError` is ROUTE_ERROR."""
+
+    @abstractmethod
+    def find_group(self, group: Address) -> AhAttr:
+        """The way to a multicast group. Its `dgid` is the group's GID."""
+
+    def accept_path(self, path: PathRecord, sender: Hop | None) -> Route:
+        """Check a path that a peer proposes to this listener or connection, or raise `Refusal`."""
+        return self.agent.route(path, sender)
+
+    def home(self) -> Hop:
+        """The port and P_Key index of a QP that is made before there is a path."""
+        return _FIRST_PORT
+
+    def request_addresses(self, header: IpHeader) -> tuple[Address, Address] | None:
+        """A request's local and peer address, or None if it is not for this listener."""
+        ours = self.local_address
+        assert ours is not None
+        if ours.packed == header.destination:
+            local = ours
+        elif ours.is_wildcard and self._takes_family(len(header.destination)):
+            local = Address(_ip_text(header.destination), ours.port)
+        else:
+            return None
+        peer = Address(_ip_text(header.source), header.source_port)
+        if peer.is_link_local and "%" in local.host:
+            peer = Address(f"{peer.host}%{local.host.partition('%')[2]}", peer.port)
+        return local, peer
+
+    def connection_changed(self, notice: Notice | None) -> None:
+        """For a transport that manages paths: hear of each notice, and of a migration as None."""
+
+    # What it may use.
+
+    def attach(self, agent: CmAgent, address: Address) -> None:
+        """Open the agent's adapter, and take the address there, with a free port in place of 0."""
+        self._hold(agent)
+        try:
+            self._lease = agent.ports.reserve(self.owner, address)
+        except BaseException:
+            self._unbind()
+            raise
+        self.local_address = self._lease.address
+
+    @property
+    def tos(self) -> int:
+        return int(self.owner.options.get(Option.TOS, self.owner.settings.tos or 0))
+
+    @property
+    def ack_timeout(self) -> int | None:
+        """The user's choice of exponent, if any."""
+        timeout: int | None = self.owner.settings.ack_timeout
+        return self.owner.options.get(Option.ACK_TIMEOUT, timeout)  # type: ignore[no-any-return]
+
+    @property
+    def qkey(self) -> int:
+        return _QKEYS.get(self.owner.port_space, _LINUX_QKEY)
+
+    def service_id(self, port: int) -> int:
+        return self.owner.port_space << 16 | port
 
     @property
     def path(self) -> PathRecord | None:
@@ -59,8 +179,55 @@ class IbCmId(AddressedId):
             self._check_pair(connection.route.path, path)
             connection.load_alternate(self._own_route(path))
 
-    def connection_changed(self, notice: Notice | None) -> None:
-        """For a transport that manages paths: hear of each notice, and of a migration as None."""
+    # The contract.
+
+    def resolve_route(self, timeout: float) -> None:
+        try:
+            self._use_paths(self.find_paths())
+        except RdmaOSError as error:
+            status = -(error.errno or errno.ENETUNREACH)
+            self.owner.report(EventType.ROUTE_ERROR, status, detail=str(error))
+        else:
+            self.owner.report(EventType.ROUTE_RESOLVED)
+
+    def set_option(self, option: Option, value: Any) -> None:
+        if option is not Option.IB_PATH:
+            return
+        paths = [value] if isinstance(value, PathRecord) else value
+        is_list = isinstance(paths, list | tuple) and 1 <= len(paths) <= 2
+        if not (is_list and all(isinstance(path, PathRecord) for path in paths)):
+            raise InvalidArgument("IB_PATH takes a PathRecord, or a primary and an alternate one")
+        paths[0].check()
+        if len(paths) == 2:
+            self.agent.adapter.capabilities.require("alternate_paths", self.agent.adapter.name)
+            self._check_pair(*paths)
+        self._use_paths(paths)
+        self.owner.report(EventType.ROUTE_RESOLVED)
+
+    def join_multicast(self, group: Address, send_only: bool) -> None:
+        packed = gid_of(group) or group.packed
+        if not any(packed):
+            raise InvalidArgument(f"{group.host} is not the address of a multicast group")
+        if packed[0] != 0xFF if len(packed) == 16 else packed[0] >> 4 != 0xE:
+            detail = f"{group.host} is not a multicast address"
+            self.owner.report(EventType.MULTICAST_ERROR, -errno.EINVAL, detail=detail, group=group)
+            return
+        ah_attr = self.find_group(group)
+        gid = None if send_only else ah_attr.dgid
+        if gid and self._qp:
+            self._qp.attach_multicast(gid)
+        self._groups.append((group, gid))
+        param = ConnParam(qp_num=MULTICAST_QPN, qkey=self.qkey, ah_attr=ah_attr)
+        self.owner.report(EventType.MULTICAST_JOIN, 0, param, group=group)
+
+    def leave_multicast(self, group: Address) -> None:
+        joined = next((entry for entry in self._groups if entry[0] == group), None)
+        if joined is None:
+            raise RdmaOSError(f"the id has not joined {group.host}", errno.EADDRNOTAVAIL)
+        self._groups.remove(joined)
+        gid = joined[1]
+        if gid and self._qp and all(other != gid for _, other in self._groups):
+            self._qp.detach_multicast(gid)
 
     def listen(self, backlog: int) -> None:
         assert self._lease is not None
@@ -101,7 +268,7 @@ class IbCmId(AddressedId):
         try:
             qp.modify(self.init_qp_attr(QpState.INIT))
             if self._is_datagram:
-                for attr in DATAGRAM_READY:
+                for attr in _DATAGRAM_READY:
                     qp.modify(attr)
                 for gid in {gid for _, gid in self._groups if gid}:
                     qp.attach_multicast(gid)
@@ -341,6 +508,57 @@ class IbCmId(AddressedId):
             raise InvalidState("the id has neither sent nor received a request")
         return self._connection
 
+    # Addresses and paths.
+
+    @property
+    def _is_datagram(self) -> bool:
+        return self.owner.qp_type == QpType.UD
+
+    @property
+    def _timing(self) -> Timing:
+        settings = self.owner.settings
+        return Timing(settings.cm_response_timeout, settings.cm_retries)
+
+    @staticmethod
+    def _check_pair(primary: PathRecord, alternate: PathRecord) -> None:
+        alternate.check()
+        if (primary.pkey ^ alternate.pkey) & 0x7FFF or primary.mtu != alternate.mtu:
+            raise InvalidArgument("an alternate path must have its primary's P_Key and MTU")
+
+    def _own_route(self, path: PathRecord) -> Route:
+        try:
+            return self.agent.route(path, pkey=path.pkey)
+        except Refusal as refusal:
+            raise InvalidArgument(f"the path cannot be used: {refusal}") from None
+
+    def _use_paths(self, paths: Sequence[PathRecord]) -> None:
+        self._routes = [self._own_route(path) for path in paths]
+        if self._qp and self._is_datagram:  # It was made before its port and P_Key were known.
+            ah_attr, pkey_index = self._routes[0].hop
+            self._qp.modify(QpAttr(_PLACE, pkey_index=pkey_index, port_num=ah_attr.port_num))
+
+    def _takes_family(self, address_size: int) -> bool:
+        assert self.local_address is not None
+        if self.local_address.family == socket.AF_INET:
+            return address_size == 4
+        return address_size == 16 or not self.owner.options.get(Option.AFONLY)
+
+    def _hold(self, agent: CmAgent) -> None:
+        agent.hold()
+        self.agent, self.device, self._attached = agent, agent.adapter, True
+
+    def _unbind(self) -> None:
+        if self._lease:
+            self._lease.release()
+            self._lease = None
+        if self._attached:
+            self._attached = False
+            self.agent.release()
+
+
+def _ip_text(packed: bytes) -> str:
+    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+
 
 def _param_of(message: Req | Rep, private_data: bytes, retry_count: int) -> ConnParam:
     """With the depths turned to the receiver's viewpoint."""
@@ -353,4 +571,5 @@ def _param_of(message: Req | Rep, private_data: bytes, retry_count: int) -> Conn
         message.flow_control,
         message.srq,
         message.qpn,
+        ece=Ece(message.vendor_id, message.vendor_options) if message.vendor_id else None,
     )
