@@ -28,12 +28,11 @@ def get_devices(
     names = [transports] if isinstance(transports, str) else transports
     fabrics = registry.select(names or [plugin.name for plugin in registry.plugins()], backend)
     choice = Choice(fabrics, True, PortSpace.TCP, None, settings)
-    with service.lock:
-        return [
-            dataclasses.replace(device, transport=fabric.plugin.name, backend=fabric.spec.name)
-            for fabric in sorted(fabrics, key=lambda fabric: fabric.spec.name != "kernel")
-            for device in fabric.transport.devices(choice.settings_for(fabric))
-        ]
+    return [
+        dataclasses.replace(device, transport=fabric.plugin.name, backend=fabric.spec.name)
+        for fabric in sorted(fabrics, key=lambda fabric: fabric.spec.name != "kernel")
+        for device in fabric.transport.devices(choice.settings_for(fabric))
+    ]
 
 
 class Resource(NamedTuple):
