@@ -18,13 +18,13 @@ test-adapters: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m adapters tests/kernel $(ARGS)
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m lab tests/lab $(ARGS)
+	$(BIN)/pytest -m 'lab and not torch' tests/lab $(ARGS)
 
 test-rails: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m rails tests/rails $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
-	$(BIN)/pytest -m torch $(ARGS)
+	$(BIN)/pytest -m 'torch and not lab' $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

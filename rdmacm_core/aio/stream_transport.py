@@ -102,7 +102,7 @@ class StreamTransport(asyncio.Transport):
         elif not isinstance(protocol, asyncio.BufferedProtocol):
             # A StreamReader copies what it is given. Others may keep it, and count on `bytes`.
             copies = type(protocol) is asyncio.StreamReaderProtocol
-            protocol.data_received(data if copies else bytes(data))  # type: ignore[arg-type]
+            protocol.data_received(data if copies else bytes(data))
         else:
             while data and self.is_reading() and protocol is self._protocol:
                 with memoryview(protocol.get_buffer(len(data))).cast("B") as buffer:
