@@ -29,7 +29,9 @@ class Address:
     """
 
     host: str
+    """An IP address, with its zone if it has one, or a host name, or a plugin's own text."""
     port: int = 0
+    """The port, or 0 for none. A listener takes 0 to mean any that is free."""
     transport: str | None = field(default=None, compare=False)
     opaque: bool = False
 

@@ -85,7 +85,9 @@ class _Declined(RdmaOSError, ConnectionRefusedError):
     ) -> None:
         super().__init__(message, code)
         self.status = status
+        """The fabric's own code, such as the reason in an IB REJ."""
         self.private_data = private_data
+        """What the peer sent with its refusal."""
 
 
 class Refused(_Declined):

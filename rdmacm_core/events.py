@@ -77,17 +77,27 @@ class ConnParam(NamedTuple):
     """What one side says in a handshake. In an event, depths are from the receiver's viewpoint."""
 
     private_data: bytes = b""
+    """The application's own bytes."""
     responder_resources: int = 0
+    """How many of the peer's READs and atomics this side serves at once."""
     initiator_depth: int = 0
+    """How many READs and atomics this side has under way at once."""
     retry_count: int = 0
+    """How often a packet is sent again after a timeout, from 0 to 7."""
     rnr_retry_count: int = 0
+    """How often a SEND that found no receive is sent again. 7 means for ever."""
     flow_control: bool = False
+    """Whether the sender has end-to-end flow control."""
     srq: bool = False
+    """Whether the sender's QP uses a shared receive queue."""
     qp_num: int = 0
+    """The number of the sender's QP."""
     qkey: int = 0
     """Datagram events only, like `ah_attr`."""
     ah_attr: AhAttr | None = None
+    """The way to a datagram service or a multicast group."""
     ece: Ece | None = None
+    """The sender's vendor options, if it gave any."""
 
 
 def checked_private_data(data: BufferLike, limit: int, call: str, fabric: object) -> bytes:

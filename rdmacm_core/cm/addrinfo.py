@@ -17,8 +17,11 @@ class AddrInfo(NamedTuple):
     """A passive entry has only a source, and an active one only a destination."""
 
     source: Address | None
+    """The address to bind."""
     destination: Address | None
+    """The address to connect to."""
     port_space: PortSpace = PortSpace.TCP
+    """The port space of an id that is made from this entry."""
 
 
 def getaddrinfo(

@@ -24,16 +24,19 @@ class Event(NamedTuple):
     """A plain value: there is nothing to acknowledge."""
 
     type: EventType
+    """What happened."""
     id: "CmId"
     """For CONNECT_REQUEST, the new child."""
     status: int = 0
     """As on Linux: a negative errno, or a positive REJ reason or SIDR status."""
     param: ConnParam = ConnParam()
+    """What the peer said, for the events of a handshake."""
     detail: str = ""
     """The status in words, with a remedy where there is one."""
     refused: bool = False
     """The request reached no application: nobody listens there."""
     listen_id: "CmId | None" = None
+    """The listener, for a CONNECT_REQUEST."""
     group: Address | None = None
     """The multicast group that the event is about."""
     arg: int = 0

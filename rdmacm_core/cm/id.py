@@ -115,7 +115,9 @@ class CmId:
     qp: QueuePair | None = None
     """The QP that `create_qp` made, with its queues in `send_cq` and `recv_cq`."""
     send_cq: CompletionQueue | None = None
+    """Where the sends of the id's QP complete, once it has one."""
     recv_cq: CompletionQueue | None = None
+    """Where its receives complete."""
 
     _state = State.CLOSED  # Until construction has succeeded, there is nothing to close.
     _generation = -1

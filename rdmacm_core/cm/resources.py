@@ -36,7 +36,11 @@ def get_devices(
 
 
 class Resource(NamedTuple):
-    """One row of `resources()`. What an id does not have yet is None."""
+    """One row of `resources()`. What an id does not have yet is None.
+
+    `state`, `port_space`, `transport`, `backend`, `local_address` and `peer_address` are the id's
+    own. `device` is the name of its device, and `qp_num` the number of its QP.
+    """
 
     number: int
     """Unique among this process's ids."""

@@ -170,6 +170,10 @@ class EndpointConfig(Settings):
     allow: _Networks = None
     """The networks whose peers a listener takes, such as "10.0.0.0/8". By default, all."""
 
+    if TYPE_CHECKING:
+        # Or a type checker would take only the fields' own types, and no table or text.
+        def __init__(self, /, **settings: Any) -> None: ...
+
     @classmethod
     def from_env(cls) -> Self:
         """Return the config that the `RDMACM_*` variables give, with no file.

@@ -337,9 +337,11 @@ class RdmaBackend(BaseTCPBackend):
     """Addresses are a host and a port, so Dask's TCP backend knows how to handle them."""
 
     def get_connector(self) -> RdmaConnector:
+        """Return the object with which Dask connects to `rdma://` addresses."""
         return RdmaConnector()
 
     def get_listener(
         self, loc: str, handle_comm: Any, deserialize: bool, **arguments: Any
     ) -> RdmaListener:
+        """Return a listener on `loc`, which gives each new comm to `handle_comm`."""
         return RdmaListener(loc, handle_comm, deserialize, **arguments)

@@ -16,6 +16,8 @@ from rdmacm_core.verbs import (
 
 
 class PureDevice(Device):
+    """A device of that name and those capabilities, whose domains and queues are plain Python."""
+
     def __init__(self, name: str, capabilities: Capabilities) -> None:
         self.name = name
         self.capabilities = capabilities

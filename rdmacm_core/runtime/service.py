@@ -49,6 +49,8 @@ _LONGEST_NAP = 3600  # Of the service thread. The kernel's timeouts overflow bef
 
 
 class Timer:
+    """A callback that `service.call_later` has scheduled."""
+
     __slots__ = ("_callback", "_service")
 
     def __init__(self, service: "Service", callback: Callback) -> None:
@@ -391,4 +393,5 @@ def _run(callback: Callable[..., object], *arguments: object) -> None:
 
 
 service = Service()
+"""The one thread that watches descriptors and runs timers for every transport."""
 os.register_at_fork(after_in_child=service._after_fork)

@@ -39,6 +39,7 @@ class SoftCompletionQueue(CompletionQueue):
     """It grows as needed, so it cannot overflow. One `poll` returns at most 64 completions."""
 
     native: Any = ffi.NULL
+    """The queue's handle in C, for an engine."""
 
     def __init__(self, solicited_events: bool = False) -> None:
         self._solicited_events = solicited_events

@@ -89,6 +89,7 @@ class SoftDomain(ProtectionDomain):
     """Its keys are 32 random bits. Closing it revokes them all."""
 
     native: Any = ffi.NULL
+    """The domain's handle in C, for an engine."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -117,7 +118,10 @@ class SoftDomain(ProtectionDomain):
 
 
 class SoftDevice(Device):
+    """The base of a device whose engine is in C, and shares the soft core's queues and domains."""
+
     pd_class: type[SoftDomain] = SoftDomain
+    """The class of the domains that `alloc_pd` makes."""
 
     def __init__(self, name: str, capabilities: Capabilities) -> None:
         self.name = name

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from rdmacm_core.soft.device import SoftDomain
 
 MAX_SGE = 16
+"""The most pieces in the scatter list of one request."""
 MAX_INLINE = 1 << 16
 
 _WR = struct.Struct(f"=4Q8I32s{lib.soft_request_size() - 96}x")  # struct soft_wr
@@ -54,6 +55,7 @@ class SoftAddressHandle(AddressHandle):
         self.attr = attr
         self.packed = packed
         self.closed = False
+        """Whether `close` has been called."""
 
     def close(self) -> None:
         self.closed = True

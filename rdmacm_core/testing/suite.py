@@ -53,10 +53,12 @@ class TransportSuite(
 
     @pytest.fixture
     def target(self) -> Target:
+        """Override this fixture, and return where the checks are to run."""
         raise NotImplementedError(f"{type(self).__name__} needs a fixture called target")
 
     @pytest.fixture
     def rig(self, target: Target, request: pytest.FixtureRequest) -> Iterator[Rig]:
+        """The fixture that gives each check its resources, and fails one that hangs."""
         stderr = _real_stderr(request.config.pluginmanager.get_plugin("capturemanager"))
         with watchdog(3 * target.patience, stderr), Rig(target) as rig:
             for need in getattr(request.function, "needs", ()):

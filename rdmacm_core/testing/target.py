@@ -13,6 +13,7 @@ class Target:
     ipv6_url: str | None = None
     """The same over IPv6. Without it the IPv6 checks are skipped."""
     multicast_group: str = "239.255.74.71"
+    """The group that the multicast checks join."""
     patience: float = 10.0
     """Seconds to wait for what must happen. Every other wait is a fraction or multiple of it."""
     large: int = 4 << 20

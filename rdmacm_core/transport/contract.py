@@ -31,6 +31,7 @@ from rdmacm_core.verbs import (
 )
 
 CONTRACT_VERSION = 1
+"""The version of the plugin contract that this rdmacm has."""
 
 Backend = Literal["kernel", "soft"]
 
@@ -45,7 +46,9 @@ class IdOwner(Protocol):
     """The core's side of one id. Call it only with `service.lock` held."""
 
     port_space: PortSpace
+    """The id's port space. Raise `NotMine` for one that you do not serve."""
     qp_type: QpType
+    """RC, or UD in a port space for datagrams."""
     settings: Any
     """An instance of the plugin's own settings model."""
     options: Mapping[Option, Any]
@@ -83,10 +86,13 @@ class TransportId(ABC):
     device: Device | None = None
     """Needed from ADDR_RESOLVED on, in a child, and after binding an address that names one."""
     local_address: Address | None = None
+    """Our address, with its real port, from `bind` or ADDR_RESOLVED on."""
     peer_address: Address | None = None
+    """The peer's address, from ADDR_RESOLVED on, and in a child."""
 
     def __init__(self, owner: IdOwner) -> None:
         self.owner = owner
+        """The core's side of this id, which takes its events."""
 
     @abstractmethod
     def bind(self, address: Address) -> None:
@@ -154,6 +160,7 @@ class TransportId(ABC):
             raise Unsupported("this transport takes no path record")
 
     def init_qp_attr(self, state: QpState) -> QpAttr:
+        """Return the attributes that take the user's own QP to `state`."""
         raise Unsupported("this transport lacks the capability 'external_qp'")
 
     def establish(self) -> None:
@@ -168,6 +175,7 @@ class TransportId(ABC):
         raise Unsupported("this transport lacks the capability 'multicast'", errno.ENOSYS)
 
     def leave_multicast(self, group: Address) -> None:
+        """Undo `join_multicast`. Report nothing."""
         raise Unsupported("this transport lacks the capability 'multicast'", errno.ENOSYS)
 
 
@@ -210,7 +218,10 @@ class Transport(ABC):
 
 @dataclass(frozen=True, slots=True)
 class BackendSpec:
+    """One way to run a transport, and how to load it."""
+
     name: Backend
+    """It is "kernel" if it drives a device, and "soft" if it needs none."""
     load: Callable[[], Transport]
     """Imports and builds the transport, so that an unused backend costs nothing."""
     default_rank: int | None = None
@@ -228,5 +239,6 @@ class Plugin:
     backends: Sequence[BackendSpec]
     """In order of preference."""
     settings: type[TransportSettings] = TransportSettings
+    """The model that checks the transport's table in a config."""
     parse_address: Callable[[str], Address | None] | None = None
     """Reads what follows `name://` into an opaque address; None leaves it to be host:port."""

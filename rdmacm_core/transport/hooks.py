@@ -6,6 +6,7 @@ from rdmacm_core.transport.contract import Plugin
 
 hookspec = pluggy.HookspecMarker("rdmacm")
 hookimpl = pluggy.HookimplMarker("rdmacm")
+"""The decorator that marks a plugin's `rdmacm_plugin` function."""
 
 
 @hookspec

@@ -22,6 +22,7 @@ class PortLease:
     """One id's hold on an address."""
 
     address: Address
+    """The address that is held, with its real port."""
     _holders: dict[int, list["PortLease"]]
     _reuse: bool
     _one_family: bool
@@ -32,6 +33,7 @@ class PortLease:
         self._reuse = False
 
     def release(self) -> None:
+        """Give the address up. A second call does nothing."""
         holders = self._holders.get(self.address.port, [])
         if self in holders:
             holders.remove(self)

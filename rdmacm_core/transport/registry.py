@@ -194,4 +194,10 @@ def _call_hook(namespace: object) -> Plugin:
 registry = Registry()
 os.register_at_fork(after_in_child=registry._forget_transports)
 register_plugin = registry.register
+"""Add a plugin that has no entry point, and return its `Plugin`.
+
+It takes a module or an object that has the hook, and raises `ConfigError` if the hook is missing or
+the name is taken.
+"""
 unregister_plugin = registry.unregister
+"""Remove the plugin of that name. Ids that are open on it carry on."""

@@ -15,18 +15,25 @@ class Capabilities:
     needs_probe_target: bool = False
     """An empty READ may go wrong while the device is sending, so peers get a byte to read."""
     write: bool = False
+    """RDMA WRITE."""
     immediate_data: bool = False
+    """A SEND or a WRITE may carry 32 bits to the peer's completion."""
     atomics: bool = False
+    """Compare-and-swap and fetch-and-add, on 8 bytes."""
     shared_receive_queues: bool = False
+    """Several QPs may take their receives from one queue."""
     datagrams: bool = False
     """UD queue pairs, and SIDR in the UDP port space."""
     multicast: bool = False
+    """A UD queue pair may join a group."""
     external_qp: bool = False
     """A QP that the id does not own: CONNECT_RESPONSE, `init_qp_attr`, `establish`."""
     ece: bool = False
     """The handshake carries `Ece`, for a QP that the id does not own."""
     alternate_paths: bool = False
+    """A connection may hold a second path, and migrate to it."""
     ipv6: bool = False
+    """Addresses may be IPv6."""
     ack_timeout: bool = False
     """`Option.ACK_TIMEOUT` takes effect."""
 
@@ -49,15 +56,23 @@ class Capabilities:
     """`MemoryRegion.move` works."""
 
     max_connect_data: int = 255
+    """The most bytes of private data in a request."""
     max_accept_data: int = 255
+    """The most bytes of private data in an acceptance."""
     max_reject_data: int = 255
+    """The most bytes of private data in a rejection."""
     max_datagram_connect_data: int = 0
+    """The most bytes of private data in the request for a datagram service."""
     max_datagram_reply_data: int = 0
+    """The most bytes of private data in the reply to that."""
     max_read_depth: int = 0
     """The limit of `initiator_depth` and `responder_resources`."""
     max_sge: int = 1
+    """The most pieces in the scatter list of one request."""
     max_read_sge: int = 1
+    """The same for a READ."""
     max_queue_depth: int = 16384
+    """The most requests in a send or receive queue."""
     max_transfer_size: int = 1 << 30
     """The most bytes in one work request."""
 

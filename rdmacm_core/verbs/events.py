@@ -41,6 +41,7 @@ class AsyncEvent(NamedTuple):
     """One event of a device. It needs no acknowledgement."""
 
     type: AsyncEventType
+    """What happened."""
     source: object = None
     """The queue pair, shared receive queue or completion queue that it concerns, if any."""
     port: int = 0

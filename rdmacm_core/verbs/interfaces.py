@@ -44,7 +44,8 @@ _MW_BIND = int(Access.MW_BIND)
 
 class Closeable(ABC):
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the object. A second call does nothing, and objects may be closed in any order."""
 
     def __enter__(self) -> Self:
         return self
@@ -67,13 +68,19 @@ class MemoryRegion(Closeable):
     """Registered memory. A backend sets the keys; its `close` revokes them and then calls ours."""
 
     lkey: int
+    """The key by which our own requests name it."""
     rkey: int
+    """The key by which a peer's requests name it."""
 
     def __init__(self, view: memoryview, access: Access) -> None:
         self.view = view
+        """Its bytes."""
         self.access = access
+        """What may be done to it."""
         self.address = address_of(view)
+        """The address of its first byte, as requests give it."""
         self.length = len(view)
+        """Its size in bytes."""
 
     def __len__(self) -> int:
         return self.length
@@ -107,6 +114,7 @@ class MemoryWindow(Closeable):
     """
 
     pd: "ProtectionDomain"
+    """The domain that it belongs to."""
     rkey: int
     """The key of the latest bind. Its low 8 bits count the binds."""
 
@@ -118,6 +126,7 @@ class AddressHandle(Closeable):
     """The way to a datagram's receiver, from `create_ah` or `create_reply_ah`."""
 
     attr: AhAttr
+    """The way that it stands for."""
 
 
 class CompletionQueue(Closeable):
@@ -190,12 +199,16 @@ class QueuePair(ReceiveQueue):
     """After an error, or `set_error`, all requests complete with WR_FLUSH_ERR, later ones too."""
 
     qp_num: int
+    """Its number, by which the peer and its completions name it."""
     pd: "ProtectionDomain"
+    """The domain whose regions it may use."""
     init: QpInit
+    """What it was made with."""
 
     @property
     @abstractmethod
-    def state(self) -> QpState: ...
+    def state(self) -> QpState:
+        """Its present state."""
 
     @property
     def retransmits(self) -> int | None:
@@ -312,6 +325,7 @@ class ProtectionDomain(Closeable):
     """Keys work only on the queue pairs of the domain that issued them."""
 
     device: "Device"
+    """The device that it belongs to."""
 
     def register(self, buffer: BufferLike, access: Access = Access.LOCAL_WRITE) -> MemoryRegion:
         """Register any contiguous buffer, even an empty one. Remote writing implies local.
@@ -342,9 +356,15 @@ class ProtectionDomain(Closeable):
         raise Unsupported(f"device {self.device.name} lacks the capability 'external_qp'")
 
     def create_srq(self, max_wr: int = 256, max_sge: int = 1) -> SharedReceiveQueue:
+        """Return a receive queue for several QPs to share.
+
+        It holds `max_wr` requests of up to `max_sge` pieces. Raises `Unsupported` without the
+        capability `shared_receive_queues`.
+        """
         raise Unsupported(f"device {self.device.name} lacks the capability 'shared_receive_queues'")
 
     def create_ah(self, attr: AhAttr) -> AddressHandle:
+        """Return a handle for sending datagrams that way, or raise `Unsupported`."""
         raise Unsupported(f"device {self.device.name} lacks the capability 'datagrams'")
 
     def create_reply_ah(self, completion: Completion, grh: BufferLike) -> AddressHandle:
@@ -356,13 +376,17 @@ class Device(ABC):
     """An adapter, real or soft. All ids on one adapter give the same object."""
 
     name: str
+    """Its name, such as "mlx5_0"."""
     capabilities: Capabilities
+    """What it can do."""
 
     @abstractmethod
-    def alloc_pd(self) -> ProtectionDomain: ...
+    def alloc_pd(self) -> ProtectionDomain:
+        """Return a new protection domain, which the caller closes."""
 
     @abstractmethod
-    def create_cq(self, depth: int = 256) -> CompletionQueue: ...
+    def create_cq(self, depth: int = 256) -> CompletionQueue:
+        """Return a new queue with room for at least `depth` completions."""
 
     def open_events(self) -> AsyncEventQueue:
         """Return a new queue that gets each of the device's asynchronous events from now on.

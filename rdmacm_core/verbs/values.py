@@ -127,7 +127,10 @@ class QpAttrMask(IntFlag):
 
 
 class Sge(NamedTuple):
-    """One piece of a scatter list. Slice a region to get one: `region[:4096]`."""
+    """One piece of a scatter list. Slice a region to get one: `region[:4096]`.
+
+    It is `length` bytes at `address`, in the region that has the key `lkey`.
+    """
 
     address: int
     length: int
@@ -136,7 +139,13 @@ class Sge(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class AhAttr:
-    """The way to a peer, as `ibv_ah_attr` with its GRH fields inline."""
+    """The way to a peer, as `ibv_ah_attr` with its GRH fields inline.
+
+    Within an IB subnet, `dlid`, `sl`, `src_path_bits` and `static_rate` give the peer's LID, the
+    service level, our LID's low bits and the rate. If `is_global` is set, as it always is on RoCE,
+    packets have a routing header with `dgid`, our GID at `sgid_index`, `flow_label`, `hop_limit`
+    and `traffic_class`. They leave by port `port_num`.
+    """
 
     dgid: bytes = bytes(16)
     is_global: bool = False
@@ -153,7 +162,14 @@ class AhAttr:
 
 @dataclass(frozen=True, slots=True)
 class QpAttr:
-    """As `ibv_qp_attr`, with its mask. Only the fields that `mask` names count."""
+    """As `ibv_qp_attr`, with its mask. Only the fields that `mask` names count.
+
+    `qp_state` is the state to go to. INIT takes `qp_access_flags`, `pkey_index`, `port_num`, and
+    for datagrams `qkey`. RTR takes `ah_attr`, `dest_qp_num`, `rq_psn`, `max_dest_rd_atomic` and
+    `min_rnr_timer`. RTS takes `sq_psn`, `max_rd_atomic`, `timeout`, `retry_cnt` and `rnr_retry`. An
+    alternate path is `alt_ah_attr`, `alt_pkey_index`, `alt_port_num` and `alt_timeout`.
+    ibv_modify_qp(3) describes each.
+    """
 
     mask: QpAttrMask
     qp_state: QpState = QpState.RESET
@@ -182,7 +198,12 @@ class QpAttr:
 
 
 class QpInit(NamedTuple):
-    """What a queue pair is made with, as `ibv_qp_init_attr`."""
+    """What a queue pair is made with, as `ibv_qp_init_attr`.
+
+    Sends complete on `send_cq` and receives on `recv_cq`, which may be one queue. `qp_type` is the
+    service. The two queues hold `max_send_wr` and `max_recv_wr` requests, of up to `max_send_sge`
+    and `max_recv_sge` pieces. With `srq`, receives come from that queue instead.
+    """
 
     send_cq: "CompletionQueue"
     recv_cq: "CompletionQueue"
@@ -197,7 +218,10 @@ class QpInit(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """Where a datagram goes."""
+    """Where a datagram goes.
+
+    `ah` is the way to the peer's port, `qp_num` its QP, and `qkey` the key which that demands.
+    """
 
     ah: "AddressHandle"
     qp_num: int
@@ -208,18 +232,25 @@ class SendRequest(NamedTuple):
     """One request for `QueuePair.post_send`. Its completion carries `wr_id`."""
 
     opcode: Opcode
+    """What to do."""
     sges: Sequence[Sge] = ()
+    """The local memory: what is sent or written, or where a READ or an atomic puts its result."""
     wr_id: int = 0
     signaled: bool = True
     """An unsignalled request completes silently unless it fails. It may hold its place in the
     send queue until the completion of a later request has been polled."""
     remote_address: int = 0
+    """Where in the peer's memory a READ, a WRITE or an atomic acts."""
     rkey: int = 0
+    """The peer's key for that memory, or the key to invalidate."""
     imm_data: int = 0
     """32 bits in host order, for the WITH_IMM opcodes."""
     compare_add: int = 0
+    """The value that an atomic compares with, or adds."""
     swap: int = 0
+    """The value that compare-and-swap stores."""
     destination: Destination | None = None
+    """Where a datagram goes."""
     fence: bool = False
     """Start only when earlier READs and atomics have completed."""
 
@@ -246,6 +277,7 @@ class RecvRequest(NamedTuple):
     """Room for one incoming message. Its completion carries `wr_id`."""
 
     sges: Sequence[Sge]
+    """The pieces of memory to fill, in order."""
     wr_id: int = 0
 
 
@@ -255,15 +287,22 @@ class Completion(NamedTuple):
     wr_id: int
     status: WcStatus
     opcode: WcOpcode
+    """The kind of request."""
     byte_len: int = 0
+    """The bytes that a receive took in."""
     qp_num: int = 0
     imm_data: int | None = None
+    """The immediate data that came with a receive, or None."""
     src_qp: int = 0
     """Datagram receives only, like the fields after it."""
     slid: int = 0
+    """The sender's LID."""
     sl: int = 0
+    """The service level that it came on."""
     pkey_index: int = 0
+    """The entry of our P_Key table that it matched."""
     has_grh: bool = False
+    """Whether the first `GRH_SIZE` bytes of the receive hold a routing header."""
 
     @property
     def invalidated_rkey(self) -> int | None:

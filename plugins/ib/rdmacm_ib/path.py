@@ -13,7 +13,14 @@ _EXACTLY = 2 << 6
 
 
 class PathRecord(NamedTuple):
-    """One path, seen from its source. It is the value of `Option.IB_PATH`."""
+    """One path, seen from its source. It is the value of `Option.IB_PATH`.
+
+    The fields are those of `ibv_path_record`. `dgid` and `dlid` address the far port, and `sgid`
+    and `slid` ours. `pkey` is the partition and `sl` the service level. `flow_label`, `hop_limit`
+    and `traffic_class` go into the global routing header. `qos_class` and `service_id` say what the
+    path was asked for. `reversible` says that it also leads back, and the lowest `preference` is
+    the best path.
+    """
 
     dgid: bytes
     sgid: bytes
@@ -64,6 +71,7 @@ class PathRecord(NamedTuple):
         )
 
     def to_bytes(self) -> bytes:
+        """Return the 64-byte wire form. Raises `InvalidArgument` if a field does not fit."""
         self.check()
         return _WIRE.pack(
             self.service_id,
@@ -126,12 +134,18 @@ _WIDTHS = {
 
 
 class ConnectionPaths(NamedTuple):
-    """Where one end of a connection sends its packets."""
+    """Where one end of a connection sends its packets.
+
+    `local_address` and `peer_address` say which connection it is.
+    """
 
     local_address: Address
     peer_address: Address
     port: int
     """The local port of `path`."""
     path: PathRecord
+    """The path in use."""
     alternate: PathRecord | None
+    """The path to fall back on, if one is loaded."""
     migrations: int
+    """How often the connection has changed its path."""

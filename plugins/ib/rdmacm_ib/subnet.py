@@ -46,7 +46,9 @@ class SubnetAdapter(TransportSettings):
     name: Member
     """With "*", the entry stands for each adapter that has none of its own."""
     ports: int = Field(default=2, ge=1, le=4)
+    """How many ports it has."""
     mtu: Mtu = 4096
+    """The MTU of each port, in bytes."""
     rate: Literal[10, 20, 40, 56, 100, 200, 400] = 100
     """Gb/s, as path records report it. Nothing is slowed down."""
     addresses: tuple[Annotated[str, AfterValidator(_unicast)], ...] = ()
@@ -65,6 +67,7 @@ class Partition(TransportSettings):
     sl: int = Field(default=0, ge=0, le=15)
     """The service level of its paths."""
     mtu: Mtu = 4096
+    """The largest MTU of its paths, in bytes."""
 
     def key_of(self, adapter: str | None) -> int | None:
         """The P_Key that an adapter holds, or None if it is no member."""
@@ -82,9 +85,11 @@ class Subnet(TransportSettings):
     name: Name = "default"
     """Processes that give the same name are on the same subnet."""
     prefix: Annotated[str, AfterValidator(_prefix)] = "fe80::"
+    """The first 64 bits of each GID."""
     packet_life: int = Field(default=14, ge=0, le=30)
     """A packet lives for at most 4.096 us x 2**n. ACK timeouts follow from it."""
     adapters: tuple[SubnetAdapter, ...] = ()
+    """The adapters that differ from the default."""
     partitions: tuple[Partition, ...] = Field(default=(), max_length=128)
     """With none, each endpoint holds the P_Key that its `ib.pkey` names, by default 0xffff."""
 
@@ -102,9 +107,11 @@ class Subnet(TransportSettings):
         return self
 
     def adapter(self, name: str | None) -> SubnetAdapter:
+        """Return the entry of that name, else the one for "*", else the default."""
         by_name = {adapter.name: adapter for adapter in self.adapters}
         return by_name.get(name or ALL) or by_name.get(ALL) or SubnetAdapter(name=ALL)
 
     def partition(self, pkey: int) -> Partition | None:
+        """Return the partition that a P_Key names, whatever its membership bit, or None."""
         same = (each for each in self.partitions if not (each.pkey ^ pkey) & ~FULL_MEMBER)
         return next(same, None)

@@ -15,6 +15,8 @@ class About(IntEnum):
 
 
 class RejectReason(IntEnum):
+    """Why a REJ was sent, as the IBTA numbers it. It is the `status` of a REJECTED event."""
+
     NO_QP = 1
     NO_EEC = 2
     NO_RESOURCES = 3

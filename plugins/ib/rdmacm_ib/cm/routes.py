@@ -14,14 +14,18 @@ class Hop(NamedTuple):
     """How the local adapter addresses a packet: where a MAD goes, or the way back from one."""
 
     ah_attr: AhAttr
+    """The address vector."""
     pkey_index: int = 0
+    """The entry of the port's P_Key table to send with."""
 
 
 class Route(NamedTuple):
     """A path that the local adapter has found usable."""
 
     path: PathRecord
+    """The path, with the LIDs that the local port uses."""
     hop: Hop
+    """How to address a packet along it."""
 
     def leads_along(self, other: AhAttr) -> bool:
         """Whether `other` joins the same two ports."""
@@ -31,7 +35,10 @@ class Route(NamedTuple):
 
 
 class Refusal(Exception):
-    """Turns down a request or a path before any application has seen it."""
+    """Turns down a request or a path before any application has seen it.
+
+    `reason` and `info` go into the REJ, and `why` is the message of the exception.
+    """
 
     def __init__(self, reason: RejectReason, why: str, info: bytes = b"") -> None:
         super().__init__(why)

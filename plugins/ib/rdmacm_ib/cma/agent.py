@@ -44,8 +44,11 @@ class CmAgent:
     def __init__(self, adapter: Adapter, guid: int | None = None, ack_delay: int = 15) -> None:
         """A random GUID keeps a peer from taking a new process for a stale old one."""
         self.adapter = adapter
+        """The adapter whose QP 1 it serves."""
         self.ports = PortTable()
+        """The ports that the adapter's ids hold."""
         self.manager = Manager(self, guid or random.SystemRandom().getrandbits(64), ack_delay)
+        """The CM's state machines, which have no I/O and no clock of their own."""
         self.manager.alternate_paths = adapter.capabilities.alternate_paths
         self._listeners: dict[int, list[Listener]] = {}
         self._timer: Cancellable | None = None
@@ -59,12 +62,15 @@ class CmAgent:
     # All of its contact with the world, which a simulation replaces.
 
     def now(self) -> float:
+        """Return the time in seconds, on a clock that never goes back."""
         return time.monotonic()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
+        """Run a callback after `delay` seconds, and return a handle that cancels it."""
         return service.call_later(delay, callback)
 
     def send(self, mad: bytes, hop: Hop) -> None:
+        """Send a management datagram. A loss is not reported."""
         self.adapter.send_mad(mad, *hop)
 
     def route(self, path: PathRecord, sender: Hop | None = None, pkey: int | None = None) -> Route:
@@ -104,6 +110,7 @@ class CmAgent:
         self._users += 1
 
     def release(self) -> None:
+        """Undo `hold`. The adapter stays open for a moment if a goodbye is unanswered."""
         if self.manager.orphans:
             self._goodbye_until = self.now() + _GOODBYE
             if self._goodbye is None:
@@ -112,18 +119,21 @@ class CmAgent:
         self._let_go()
 
     def add_listener(self, service_id: int, listener: Listener) -> None:
+        """Offer `listener` the requests for a service id, after those added before it."""
         if service_id not in self._listeners:
             listeners = self._listeners[service_id] = []
             self.manager.listen(service_id, partial(_dispatch, listeners))
         self._listeners[service_id].append(listener)
 
     def remove_listener(self, service_id: int, listener: Listener) -> None:
+        """Undo `add_listener`."""
         self._listeners[service_id].remove(listener)
         if not self._listeners[service_id]:
             del self._listeners[service_id]
             self.manager.stop_listening(service_id)
 
     def wake_at(self, deadline: float) -> None:
+        """Have the manager's timers looked at by `deadline`, on the clock of `now`."""
         if deadline < self._wakes_at:
             self._stop_timer()
             self._wakes_at = deadline

@@ -358,6 +358,7 @@ class IbCmId(TransportId):
     # What the CM says.
 
     def on_notice(self, notice: Notice, message: Message | None) -> None:
+        """Turn what the CM's state machine announces into QP changes and the user's events."""
         report = self.owner.report
         match notice:
             case Notice.RESPONSE if isinstance(message, Rep):

@@ -29,6 +29,7 @@ from rdmacm_ib.engine.paths import pack_path, unpack_path
 from rdmacm_ib.engine.queue_pair import AdapterQueuePair
 
 MAD_SIZE = 256
+"""The bytes in a management datagram."""
 
 CAPABILITIES = Capabilities(
     read=True,
@@ -77,6 +78,7 @@ class Mad(NamedTuple):
     """A management datagram that reached QP 1."""
 
     data: bytes
+    """All of its bytes, header included."""
     sender: AhAttr
     """The way back. Its `port_num` is the port that the MAD came in by."""
     pkey: int
@@ -150,6 +152,7 @@ class Adapter(SoftDevice):
         """Gets back a MAD of ours when the link learns that no adapter is at its destination,
         which is then in `sender`."""
         self.link = link
+        """What carries its packets."""
         self.ports = list(ports)
         """Port n is `ports[n - 1]`. Change one with `set_port`."""
         self._born = service.generation
@@ -164,6 +167,7 @@ class Adapter(SoftDevice):
         if not adapter:
             raise RdmaOSError("cannot make an adapter: no memory, or a core of another version")
         self.native = ffi.gc(adapter, partial(_free, self._born))
+        """The engine's handle, for a link in another extension."""
         for number, port in enumerate(ports, 1):
             self.set_port(number, port)
 
@@ -174,6 +178,7 @@ class Adapter(SoftDevice):
 
     @property
     def has_users(self) -> bool:
+        """Whether any `hold` has yet to be released."""
         return self._users > 0
 
     def hold(self) -> None:
@@ -217,6 +222,7 @@ class Adapter(SoftDevice):
         )
 
     def port_active(self, number: int) -> bool:
+        """Return whether a port is up. Raises `InvalidArgument` if there is no such port."""
         self._check_port(number)
         return self._active[number - 1]
 

@@ -21,7 +21,9 @@ class Port:
     """What a subnet manager would tell a port. An adapter's ports are numbered from 1."""
 
     gid: bytes
+    """The port's global address, of 16 bytes."""
     lid: int = 0
+    """Its address within the subnet, or 0 on Ethernet."""
     pkeys: Sequence[int] = (0xFFFF,)
     """Up to 128. The top bit marks a full member; two limited members cannot talk."""
     mtu: int = 4096

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rdmacm_ib.engine.adapter import Adapter
 
 MULTICAST_QPN = 0xFFFFFF
+"""The QP number to which a datagram for a group is sent."""
 
 
 class MigrationState(IntEnum):
@@ -159,6 +160,7 @@ class AdapterQueuePair(SoftQueuePair):
 
     @property
     def migration_state(self) -> MigrationState:
+        """Whether an alternate path is loaded and armed."""
         return MigrationState(self._status().migration)
 
     @property

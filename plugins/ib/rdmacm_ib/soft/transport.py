@@ -23,6 +23,8 @@ _LOOPBACK = (Address("127.0.0.1"), Address("::1"))
 
 
 class SoftIb(Transport):
+    """InfiniBand between the processes of one machine, on a subnet of Unix sockets."""
+
     capabilities = SOFT_IB
     binds_wildcard = True
 

@@ -23,6 +23,8 @@ _PRIVATE_DATA = 251
 
 
 class SoftIwarp(Transport):
+    """iWARP over ordinary TCP sockets, with no device."""
+
     binds_wildcard = True
     capabilities = Capabilities(
         read=True,

@@ -15,6 +15,8 @@ from rdmacm_roce.soft.routes import ROCE_PORT
 
 
 class SoftRoce(Transport):
+    """RoCE v2 over ordinary UDP sockets, with no device."""
+
     capabilities = CAPABILITIES
 
     def __init__(self) -> None:
