@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo test test-adapters test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -25,6 +25,11 @@ test-rails: $(VENV)/.built $(VENV)/.extra-test
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
 	$(BIN)/pytest -m 'torch and not lab' $(ARGS)
+
+# ruff lays out the signatures, and is looked for on the PATH.
+docs: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint $(VENV)/.extra-docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+	$(BIN)/pytest -m docs tests/docs
 
 lint: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

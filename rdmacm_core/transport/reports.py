@@ -14,6 +14,9 @@ class GidInfo:
 
     `index` is its place in the table. `gid` is written as an IPv6 address, and on RoCE
     `interface` names the network interface that it belongs to.
+
+    It is entry `index` of the port's table. `gid` is written as an IPv6 address, and on RoCE
+    `interface` names the network interface that it belongs to.
     """
 
     index: int
@@ -47,6 +50,8 @@ class DeviceInfo:
     """A device as it is listed. Its `name` is what the `device` setting takes.
 
     `capabilities` are those of this very device, and `ports` describes each of its ports.
+
+    It has a `name`, the `capabilities` of that very device, and its `ports`.
     """
 
     name: str

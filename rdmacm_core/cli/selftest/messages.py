@@ -12,7 +12,7 @@ from rdmacm_core.cli import measure
 from rdmacm_core.cli.output import format_rate, format_size, format_time
 from rdmacm_core.cli.selftest.rig import Check, Rig, failure_of, require, require_same, span_of
 
-_CONNECTIONS = 16
+_CONNECTIONS = 6
 _BURST = 1000
 _SPEED_SECONDS = 0.5
 

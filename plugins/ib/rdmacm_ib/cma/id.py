@@ -142,6 +142,7 @@ class IbCmId(TransportId):
 
     @property
     def tos(self) -> int:
+        """The type of service: the id's option, else the settings', else 0."""
         return int(self.owner.options.get(Option.TOS, self.owner.settings.tos or 0))
 
     @property
@@ -152,9 +153,11 @@ class IbCmId(TransportId):
 
     @property
     def qkey(self) -> int:
+        """The Q_Key of the id's port space."""
         return _QKEYS.get(self.owner.port_space, _LINUX_QKEY)
 
     def service_id(self, port: int) -> int:
+        """Return the IB service id that stands for a port in the id's port space."""
         return self.owner.port_space << 16 | port
 
     @property
