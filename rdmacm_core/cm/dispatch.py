@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rdmacm_core.address import Address, AddressLike
+from rdmacm_core.address import Address, AddressLike, is_name
 from rdmacm_core.errors import RdmaOSError
 from rdmacm_core.events import ConnParam, EventType, Option, PortSpace
 from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
@@ -48,7 +48,8 @@ class Choice:
 
     def parse(self, address: AddressLike) -> Address:
         if isinstance(address, Address):
-            return _rechecked(address) if ":" in address.host and address.is_link_local else address
+            in_doubt = is_name(address) or (":" in address.host and address.is_link_local)
+            return _rechecked(address) if in_doubt else address
         if isinstance(address, tuple) and len(address) == 2:
             return Address.checked(*address)
         if not isinstance(address, str):

@@ -1,5 +1,6 @@
 """Turns the arguments of `listen` and `connect` into one EndpointConfig."""
 
+import marshal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from rdmacm_core.transport.settings import quoted
 Target = str | Address | tuple[Any, ...] | EndpointConfig | None
 
 _CACHE_SIZE = 512
-_PLAIN = (str, int, float, bool, type(None))
 
 
 class _Resolved(NamedTuple):
@@ -23,10 +23,6 @@ class _Resolved(NamedTuple):
     """Those that checked it. It is stale once one of them is replaced."""
     arguments: object
     """Keeps alive the configs whose ids are in the key."""
-
-
-class _Uncacheable(Exception):
-    pass
 
 
 _cache: dict[object, _Resolved] = {}
@@ -38,10 +34,11 @@ def resolve(
     """Keywords override the target, which overrides the config. A repeat costs a look-up."""
     if config is None and not overrides and isinstance(target, EndpointConfig):
         return target
+    # Values may be equal and not mean the same, as 1 and True. Their marshalled forms differ.
     try:
-        where = id(target) if isinstance(target, EndpointConfig) else _key(target)
-        key = (where, id(config), _key(dict(overrides)) if overrides else None)
-    except (_Uncacheable, RecursionError):
+        where = id(target) if isinstance(target, EndpointConfig) else repr(target)
+        key = (where, id(config), marshal.dumps(dict(overrides)))
+    except ValueError:  # It is not plain data.
         return _resolve(target, config, overrides)
     known = _cache.get(key)
     if known and all(registry.plugin(each.name) is each for each in known.plugins):
@@ -52,20 +49,6 @@ def resolve(
     plugins = tuple(map(registry.plugin, {*(result.transports or ()), *result.settings}))
     _cache[key] = _Resolved(result, plugins, (target, config))
     return result
-
-
-def _key(value: Any) -> object:
-    """Equal only for values that mean the same, which 1 and True, though equal, do not."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return kind, value
-    if kind is Address:
-        return kind, _key((value.host, value.port, value.transport, value.opaque))
-    if kind is list or kind is tuple:
-        return kind, *map(_key, value)
-    if kind is dict:
-        return kind, *map(_key, value.items())
-    raise _Uncacheable
 
 
 def _resolve(

@@ -117,3 +117,8 @@ def run_without_ipv6(program):
         environment = os.environ | {"RDMACM_IB_DIR": subnet}
         command = [*unshare, "sh", "-c", script, sys.executable, program]
         return subprocess.check_output(command, text=True, env=environment, timeout=100)
+
+
+def test_an_address_that_was_built_by_hand_is_checked_too():
+    with rdma.CmId(transports="iwarp") as cm_id, pytest.raises(rdma.ConfigError, match="zeros"):
+        cm_id.bind_addr(rdma.Address("127.0.0.010"))
