@@ -14,11 +14,12 @@ _SHORTAGES = {
 
 
 def as_rdma_error(error: BaseException) -> RdmaError | None:
-    """Our own error as it is, or a shortage with its remedy.
+    """An error of ours for one that is ours already or is a shortage, with the remedy.
 
     None stands for anything else, such as what a signal handler raised, which must pass unchanged.
     """
-    if isinstance(error, RdmaError):
-        return error
     code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    if isinstance(error, RdmaError):
+        lacks_remedy = code == errno.EMFILE and "ulimit" not in str(error)
+        return RdmaOSError(f"{error}; raise `ulimit -n`", code) if lacks_remedy else error
     return RdmaOSError(_SHORTAGES[code], code) if code in _SHORTAGES else None

@@ -3,6 +3,7 @@
 from rdmacm_core.address import Address
 from rdmacm_core.events import ConnParam, Ece, EventType, Notification, Option, PortSpace
 from rdmacm_core.runtime.service import Timer, service
+from rdmacm_core.runtime.throttle import ThrottledLog
 from rdmacm_core.transport.contract import (
     CONTRACT_VERSION,
     BackendSpec,
@@ -43,6 +44,7 @@ __all__ = [
     "PortSpace",
     "PortTable",
     "Size",
+    "ThrottledLog",
     "Timer",
     "Transport",
     "TransportId",

@@ -22,11 +22,25 @@ READY = {  # The flags in IRD and ORD, and the message that they stand for.
 }
 
 
+@pytest.mark.parametrize("after", [None, "10ms"])
+def test_a_setting_lets_a_server_speak_first_to_a_client_that_says_nothing(bench, after):
+    peer, event = bench.request_from_peer(wire.mpa(b"Req"), speak_first_after=after)
+    event.id.accept()
+    event.id.qp.send_inline(b"first")
+    peer.read_mpa()
+    if after is None:
+        assert not select.select([peer.sock], [], [], 0.1)[0]
+    else:
+        assert peer.read_fpdu() == wire.untagged(wire.SEND, 0, 1, b"first")
+
+
 @pytest.mark.parametrize("mode", READY)
 def test_a_server_that_speaks_first_is_held_until_the_agreed_message(bench, mode):
     ird, ord, ready = READY[mode]
     request = wire.mpa(b"Req", ird=P2P | ird | 4, ord=ord | 2)
-    peer, event = bench.request_from_peer(request, ready_to_receive=("write", "read", "send"))
+    peer, event = bench.request_from_peer(
+        request, ready_to_receive=("write", "read", "send"), speak_first_after=0
+    )
     server, inbox = event.id, bytearray(8)
     server.qp.post_recv(RecvRequest([server.pd.register(inbox)[:]]))
     server.accept()

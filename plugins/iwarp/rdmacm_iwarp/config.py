@@ -23,7 +23,20 @@ class IwarpConfig(TransportSettings):
     """How long a listener waits for the MPA request of a peer that has connected."""
     reply_timeout: Duration = Field(60.0, gt=0)
     """How long a request waits for the peer's application to accept or reject it."""
+    speak_first_after: Duration | None = None
+    """How long a server holds its sends for a client that says nothing. By default, for ever."""
+    port_mapper: bool = True
+    """Answer and ask port mappers on UDP 3935, as a peer with an iWARP adapter needs."""
 
     backend_only: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("crc", "mpa_revision", "ready_to_receive", "mpa_timeout", "reply_timeout"), "soft"
+        (
+            "crc",
+            "mpa_revision",
+            "ready_to_receive",
+            "mpa_timeout",
+            "reply_timeout",
+            "speak_first_after",
+            "port_mapper",
+        ),
+        "soft",
     )

@@ -6,13 +6,13 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from rdmacm_core.transport import Address, Timer, service
+from rdmacm_core.transport import Address, ThrottledLog, Timer, service
 from rdmacm_iwarp.soft import mpa
 from rdmacm_iwarp.soft.sockets import FrameReader
 
 log = logging.getLogger("rdmacm.iwarp")
 
-MAX_SILENT_PEERS = 512
+MAX_SILENT_PEERS = 1024
 """Past this the oldest is dropped, so that peers which send nothing cannot shut others out."""
 _PAUSE = 0.1
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -27,6 +27,8 @@ class Acceptor:
         self._on_request = on_request
         self._silent: dict[socket.socket, tuple[FrameReader, Timer]] = {}
         self._pause: Timer | None = None
+        self._address = Address.from_sockaddr(sock.getsockname())
+        self._log = ThrottledLog(log)
         self._resume()
 
     def close(self) -> None:
@@ -34,7 +36,7 @@ class Acceptor:
         if self._pause:
             self._pause.cancel()
         for sock in list(self._silent):
-            self._drop(sock, "the listener closed")
+            self._close_silent(sock)
 
     def _resume(self) -> None:
         service.add_reader(self._sock.fileno(), self._accept)
@@ -44,8 +46,10 @@ class Acceptor:
             sock, sockaddr = self._sock.accept()
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:
+                remedy = "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+                message = "the listener at %s keeps its clients waiting: %s%s"
+                self._log.warning(message, self._address, error.strerror, remedy)
                 # The listener stays readable, so waiting on it would spin.
-                log.debug("cannot accept a peer for now: %s", error.strerror)
                 service.remove_reader(self._sock.fileno())
                 self._pause = service.call_later(_PAUSE, self._resume)
             return
@@ -64,7 +68,11 @@ class Acceptor:
                 if isinstance(outcome, Exception):
                     raise outcome
                 self._on_request(sock, Address.from_sockaddr(sockaddr), outcome)
-            except (EOFError, OSError, mpa.MpaError) as error:
+            except mpa.MpaError as error:
+                message = "the listener at %s refused the peer at %s: %s"
+                self._log.warning(message, self._address, sockaddr[0], error)
+                sock.close()
+            except (EOFError, OSError) as error:  # As from a health check, so no warning.
                 log.debug("dropping the peer at %s: %r", sockaddr[0], error)
                 sock.close()
 
@@ -77,7 +85,11 @@ class Acceptor:
             self._silent[sock] = reader, expire
 
     def _drop(self, sock: socket.socket, why: str) -> None:
-        log.debug("dropping a peer that sent no MPA request: %s", why)
+        message = "the listener at %s dropped a peer that sent no MPA request: %s"
+        self._log.warning(message, self._address, why)
+        self._close_silent(sock)
+
+    def _close_silent(self, sock: socket.socket) -> None:
         reader, timer = self._silent.pop(sock)
         reader.cancel()
         timer.cancel()

@@ -101,6 +101,9 @@ class IwarpQueuePair(SoftQueuePair):
     def nudge(self) -> bool:
         return lib.iwarp_nudge(self.native)
 
+    def speak_first(self) -> None:
+        lib.iwarp_speak_first(self.native)
+
     @property
     def failure(self) -> str:
         ending, detail = divmod(lib.iwarp_ending(self.native), 1 << 32)

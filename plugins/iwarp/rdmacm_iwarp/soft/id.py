@@ -2,7 +2,8 @@
 
 import contextlib
 import errno
-import os
+import functools
+import logging
 import socket
 from typing import Any
 
@@ -26,8 +27,12 @@ from rdmacm_core.transport import (
 from rdmacm_core.verbs import ProtectionDomain, QpInit, QueuePair
 from rdmacm_iwarp.soft import mpa, startup
 from rdmacm_iwarp.soft.acceptor import Acceptor
+from rdmacm_iwarp.soft.connector import Connector
 from rdmacm_iwarp.soft.engine import Flow, IwarpQueuePair, start_up_terminate
-from rdmacm_iwarp.soft.sockets import FrameReader, close_gently, open_socket, set_tos
+from rdmacm_iwarp.soft.port_mapper import Responder
+from rdmacm_iwarp.soft.sockets import close_gently, open_socket, set_tos
+
+log = logging.getLogger("rdmacm.iwarp")
 
 _FIRST_NUDGE = 0.02
 _LAST_NUDGE = 2.0
@@ -38,6 +43,8 @@ class IwarpId(TransportId):
     _sock: socket.socket | None = None
     _lease: PortLease | None = None
     _acceptor: Acceptor | None = None
+    _responder: Responder | None = None
+    _connector: Connector | None = None
     _timer: Timer | None = None
     _flow: Flow | None = None
     _qp: IwarpQueuePair | None = None
@@ -56,7 +63,7 @@ class IwarpId(TransportId):
             raise NotMine("an IPv4-mapped address cannot be bound", errno.EADDRNOTAVAIL)
         if address.port:
             self._lease = self._ports.reserve(self.owner, address)
-        sock = self._open(address.family)
+        sock = self._sock = self._new_socket(address.family)
         # As siw does: a restarted server must not wait for TCP's TIME_WAIT.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(address.port))
         if address.family == socket.AF_INET6:
@@ -87,7 +94,7 @@ class IwarpId(TransportId):
         self.owner.report(EventType.ADDR_RESOLVED)
 
     def listen(self, backlog: int) -> None:
-        assert self._sock and self._lease
+        assert self._sock and self._lease and self.local_address
         self._lease.make_exclusive()
         try:
             self._sock.listen(socket.SOMAXCONN)
@@ -95,6 +102,12 @@ class IwarpId(TransportId):
             message = f"cannot listen on TCP {self.local_address}: {error.strerror}"
             raise RdmaOSError(message, error.errno) from error
         self._acceptor = Acceptor(self._sock, self.owner.settings.mpa_timeout, self._offer)
+        if self.owner.settings.port_mapper and not self.local_address.is_loopback:
+            v6_only = self.owner.options.get(Option.AFONLY, False)
+            try:
+                self._responder = Responder(self.local_address, v6_only)
+            except OSError as error:  # Most likely iwpmd has the port, and then it answers.
+                log.info("no port mapper for %s: %s", self.local_address, error.strerror)
 
     def create_qp(self, pd: ProtectionDomain, init: QpInit) -> QueuePair:
         if not isinstance(pd, SoftDomain):
@@ -103,35 +116,39 @@ class IwarpId(TransportId):
         return self._qp
 
     def connect(self, param: ConnParam) -> None:
-        assert self.peer_address
-        sock = self._sock or self._open(self.peer_address.family)
-        code = sock.connect_ex(self.peer_address.sockaddr)
-        if code not in (0, errno.EINPROGRESS):
-            return self._fail(OSError(code, os.strerror(code)))
-        self.local_address = Address.from_sockaddr(sock.getsockname())
-        self._timer = service.call_later(self.owner.settings.reply_timeout, self._expire)
-        self._send_request(sock, param)
-
-    def _send_request(self, sock: socket.socket, param: ConnParam) -> None:
-        request = startup.make_request(self.owner.settings, param)
+        local, peer, settings = self.local_address, self.peer_address, self.owner.settings
+        assert local and peer
+        request = startup.make_request(settings, param)
         data = mpa.encode(request)
-        try:
-            sock.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:  # TCP is still connecting.
-            return service.add_writer(sock.fileno(), lambda: self._send_request(sock, param))
-        except OSError as error:
-            return self._fail(error)
-        service.remove_writer(sock.fileno())
-        assert self.local_address and self.peer_address
-        if self.local_address == self.peer_address:  # With no listener, TCP can connect to itself.
-            return self._fail(ConnectionRefusedError(errno.ECONNREFUSED, ""))
-        self._flow = Flow.if_tracing(self.local_address, self.peer_address, True)
-        self._trace(data, received=False)
-        FrameReader(sock, True, lambda reply: self._on_reply(request, param, reply)).watch()
+
+        def on_sent(local: Address) -> None:
+            self.local_address, self._flow = local, Flow.if_tracing(local, peer, True)
+            self._trace(data, received=False)
+
+        sock, self._sock = self._sock or self._new_socket(peer.family), None
+        again = (
+            self._socket_for_mapped_port if settings.port_mapper and not peer.is_loopback else None
+        )
+        on_reply = functools.partial(self._on_reply, request, param)
+        self._connector = Connector(sock, local, peer, data, again, on_sent, on_reply)
+        self._timer = service.call_later(settings.reply_timeout, self._expire)
+        self.local_address = self._connector.start()
+
+    def _socket_for_mapped_port(self) -> socket.socket:
+        assert self.local_address
+        with contextlib.ExitStack() as stack:
+            sock = stack.enter_context(self._new_socket(self.local_address.family))
+            if self._lease:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+                sock.bind(self.local_address.sockaddr)
+            stack.pop_all()
+        return sock
 
     def _on_reply(self, request: mpa.Frame, param: ConnParam, data: bytes | Exception) -> None:
+        assert self._connector
         if isinstance(data, Exception):
             return self._fail(data)
+        self._sock, self._connector = self._connector.sock, None
         self._trace(data, received=True)
         self._stop_waiting()
         try:
@@ -203,6 +220,9 @@ class IwarpId(TransportId):
             self._start(terms)
         except OSError as error:
             return self._fail(error)
+        delay = self.owner.settings.speak_first_after
+        if delay is not None and terms.ready is None and self._qp:
+            self._timer = service.call_later(delay, self._qp.speak_first)
         self.owner.report(EventType.ESTABLISHED, 0, ConnParam(b"", *terms[2:4]))
 
     def reject(self, private_data: bytes) -> None:
@@ -240,14 +260,17 @@ class IwarpId(TransportId):
 
     def set_option(self, option: Option, value: Any) -> None:
         super().set_option(option, value)
-        if option is Option.TOS and self._sock:
-            set_tos(self._sock, value)
+        sock = self._connector.sock if self._connector else self._sock
+        if option is Option.TOS and sock:
+            set_tos(sock, value)
 
     def close(self) -> None:
         self.disconnect()
         if self._acceptor:
             self._acceptor.close()
-        if self._sock:
+        if self._responder:
+            self._responder.close()
+        if self._sock or self._connector:
             self.reject(b"")
         if self._lease:
             self._lease.release()
@@ -256,11 +279,11 @@ class IwarpId(TransportId):
         if address.opaque or self.owner.port_space is not PortSpace.TCP:
             raise NotMine("iWARP has only IP addresses and the TCP port space")
 
-    def _open(self, family: int) -> socket.socket:
-        self._sock = open_socket(family)
+    def _new_socket(self, family: int) -> socket.socket:
+        sock = open_socket(family)
         if (tos := self.owner.options.get(Option.TOS, self.owner.settings.tos)) is not None:
-            set_tos(self._sock, tos)
-        return self._sock
+            set_tos(sock, tos)
+        return sock
 
     def _trace(self, data: bytes, *, received: bool) -> None:
         if self._flow:
@@ -292,14 +315,14 @@ class IwarpId(TransportId):
             self._timer.cancel()
         if self._sock:
             service.remove_reader(self._sock.fileno())
-            service.remove_writer(self._sock.fileno())
         self._timer = None
 
     def _close_socket(self) -> None:
         self._stop_waiting()
-        sock, self._sock, self._request = self._sock, None, None
-        if sock:
-            sock.close()
+        closing = self._connector or self._sock
+        self._connector = self._sock = self._request = None
+        if closing:
+            closing.close()
             if self._qp:
                 with contextlib.suppress(OSError):  # The user may have closed it.
                     self._qp.set_error()

@@ -15,6 +15,7 @@ from rdmacm_core.transport import (
     TransportId,
     interface_addresses,
 )
+from rdmacm_iwarp.soft import port_mapper
 from rdmacm_iwarp.soft.id import IwarpId
 from rdmacm_iwarp.soft.startup import MAX_READ_DEPTH
 
@@ -63,6 +64,9 @@ class SoftIwarp(Transport):
 
     def diagnose(self, settings: Any) -> Sequence[Finding]:
         if interface_addresses():
-            return [Finding("ok", "interfaces", "it needs only a TCP socket")]
+            return [
+                Finding("ok", "interfaces", "it needs only a TCP socket"),
+                port_mapper.diagnose(settings.port_mapper),
+            ]
         remedy = "bring one up: ip link set lo up"
         return [Finding("problem", "interfaces", "no interface has an IP address", remedy)]

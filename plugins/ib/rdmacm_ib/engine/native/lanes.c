@@ -48,6 +48,22 @@ static void close_lane(struct local_link *local, struct lane *lane)
     lane->lid = lane->used_at = 0;
 }
 
+static struct sockaddr_un address_of(const struct local_link *local, uint16_t lid)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s/%04x", local->folder, lid);
+    return address;
+}
+
+/* With no descriptor for a lane, a port's own socket serves. It cannot wait for room. */
+static bool send_without_lane(struct local_link *local, uint16_t lid, const uint8_t *bytes,
+                              size_t length)
+{
+    struct sockaddr_un address = address_of(local, lid);
+    return sendto(local->sockets[0], bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL,
+                  (struct sockaddr *)&address, sizeof address) >= 0;
+}
+
 /* NULL, with errno, if it cannot be opened. The lane that has been idle longest makes room. */
 static struct lane *lane_to(struct local_link *local, uint16_t lid)
 {
@@ -58,8 +74,7 @@ static struct lane *lane_to(struct local_link *local, uint16_t lid)
         if (other->used_at < lane->used_at)
             lane = other;
     }
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "%s/%04x", local->folder, lid);
+    struct sockaddr_un address = address_of(local, lid);
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return NULL;
@@ -99,6 +114,9 @@ enum ib_counter ib_lane_send(struct local_link *local, uint16_t lid, const uint8
     /* The second try is for a LID that has a new owner since the lane was opened. */
     for (int tries = 0; lid && tries < 2; tries++) {
         struct lane *lane = lane_to(local, lid);
+        if (!lane && (errno == EMFILE || errno == ENFILE) &&
+            send_without_lane(local, lid, bytes, length))
+            return IB_SENT;
         if (!lane)
             return errno == ENOENT || errno == ECONNREFUSED ? IB_DROPPED_UNREACHABLE
                                                             : IB_DROPPED_CONGESTED;

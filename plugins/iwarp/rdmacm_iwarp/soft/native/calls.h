@@ -35,6 +35,8 @@ void iwarp_put(void *engine);
 int iwarp_start(void *qp, int fd, const struct iwarp_terms *terms, const struct iwarp_flow *flow);
 /* Send a zero-length WRITE, unless the peer has been heard. Returns whether it is still unheard. */
 bool iwarp_nudge(void *qp);
+/* Let a responder send, although no FPDU has come. */
+void iwarp_speak_first(void *qp);
 /* The enum iwarp_ending in the high half, and its detail in the low. */
 uint64_t iwarp_ending(void *qp);
 

@@ -189,6 +189,15 @@ bool iwarp_nudge(void *qp)
     return unheard;
 }
 
+void iwarp_speak_first(void *qp)
+{
+    struct iwarp *conn = enter(qp);
+
+    conn->heard = true;
+    iwarp_transmit(conn);
+    soft->leave(&conn->base);
+}
+
 uint64_t iwarp_ending(void *qp)
 {
     struct iwarp *conn = enter(qp);
