@@ -9,6 +9,7 @@ import rdmacm_core as rdma
 from rdmacm_core import aio
 from rdmacm_core.testing import Faults
 from tests.endpoint.scripted import PATIENCE
+from tests.support.schedule import on_schedule
 from tests.support.targets import SOFT_TARGETS
 
 pytestmark = pytest.mark.parametrize("name", SOFT_TARGETS)
@@ -93,15 +94,18 @@ def test_cancelling_at_any_moment_loses_and_cuts_no_message(name, run):
     run(main())
 
 
-def test_after_keepalive_ends_a_connection_its_keys_are_useless_on_the_next(ends, name):
+def test_keepalive_ends_a_connection_on_time_and_its_keys_are_useless_on_the_next(ends, name):
     secret = bytearray(b"old secret")
     with Faults(name, "soft") as faults:
         listener = ends.listen(SOFT_TARGETS[name].url)
-        client, server = ends.join(listener, keepalive=0.02, keepalive_timeout=0.1)
+        client, server = ends.join(listener, keepalive=0.1, keepalive_timeout=0.2)
         old = server.export(server.register(secret, "r"))
-        faults.drop()
-        with pytest.raises(rdma.ConnectionClosed, match="keepalive"):
-            client.recv(PATIENCE)
+        with on_schedule(0.2, 1.25 * (0.1 + 0.2) + 0.1):  # It looks twice before it gives up.
+            server.send(b"last words")
+            assert client.recv(PATIENCE) == b"last words"
+            faults.drop()
+            with pytest.raises(rdma.ConnectionClosed, match="keepalive"):
+                client.recv(PATIENCE)
         faults.restore()
         client, _ = ends.join(listener)
         copy = bytearray(len(secret))

@@ -5,14 +5,18 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import rdmacm_core as rdma
 from rdmacm_core import CmId, ConfigError, RdmaOSError, Timeout, Unreachable
-from rdmacm_core.kernel import diagnosis
+from rdmacm_core.kernel import diagnosis, transport
+from rdmacm_core.testing import Faults
 from rdmacm_ib import PathRecord
 from rdmacm_roce import RoceConfig
 from tests.kernel.fakes import V1
+from tests.support.schedule import on_schedule
 
 PEER = "192.0.2.20:7471"
 
@@ -21,8 +25,8 @@ def roce_id(device=None, **settings):
     return CmId(transports="roce", backend="kernel", device=device, settings={"roce": settings})
 
 
-def problems(host, transport="roce"):
-    found = host.backend(transport).diagnose(None)
+def problems(host, name="roce"):
+    found = host.backend(name).diagnose(None)
     assert all(finding.remedy for finding in found if finding.level != "ok")
     return {finding.check: finding.message for finding in found if finding.level == "problem"}
 
@@ -73,6 +77,24 @@ def test_holes_in_a_containers_gid_table_are_skipped(host):
         cm_id.resolve_addr(PEER)
 
 
+@pytest.mark.parametrize("server", ["192.0.2.10", "198.51.100.10"], ids=["host", "container"])
+def test_one_config_serves_peers_whose_gids_are_in_different_slots(host, monkeypatch, server):
+    host.add_roce("mlx5_0", ["192.0.2.10"])
+    host.add_roce("mlx5_1", ["198.51.100.10"], first_slot=4)
+    for index in range(4):
+        (host.port("mlx5_1") / f"gids/{index}").unlink()
+        (host.port("mlx5_1") / f"gids/{index}").mkdir()
+    (client,) = {"192.0.2.10", "198.51.100.10"} - {server}
+    monkeypatch.setattr(transport, "route_source", lambda _: rdma.Address(client))
+    config = rdma.EndpointConfig(address=f"roce://{server}:7471?backend=kernel&roce.gid_type=v2")
+    with rdma.listen(config) as listener, ThreadPoolExecutor() as pool:
+        accepted = pool.submit(listener.accept, 30)
+        with rdma.connect(config) as ours, accepted.result() as theirs:
+            assert {ours.device, theirs.device} == {"mlx5_0", "mlx5_1"}
+            ours.send(b"across")
+            assert theirs.recv(30) == b"across"
+
+
 def test_v2_on_a_v1_port_is_an_immediate_error(host):
     host.add_roce("mlx4_0", ["192.0.2.10"], versions=[V1])
     with roce_id(gid_type="v2") as cm_id, pytest.raises(ConfigError, match=r"is v2.*roce-v1"):
@@ -88,6 +110,16 @@ def test_a_silent_peer_is_given_our_version_as_a_possible_cause(host):
         cm_id.create_qp()
         with pytest.raises((Unreachable, Timeout), match="we speak RoCE v1"):
             cm_id.connect()
+
+
+def test_connecting_to_a_silent_peer_times_out_on_schedule_with_that_cause(host):
+    host.add_roce("mlx4_0", ["192.0.2.10"], versions=[V1])
+    with Faults("roce", "kernel") as faults:
+        faults.drop()
+        with pytest.raises(Timeout):  # What is loaded on first use takes time too.
+            rdma.connect(f"roce://{PEER}?backend=kernel", timeout=0.01)
+        with on_schedule(0.3, 0.3), pytest.raises(Timeout, match=r"0\.3 s.*we speak RoCE v1"):
+            rdma.connect(f"roce://{PEER}?backend=kernel", timeout=0.3)
 
 
 def test_a_smaller_mtu_is_installed_as_a_path(host):
