@@ -1,13 +1,16 @@
 """Timers and descriptors for the control path, and the one lock that guards it.
 
-The service thread sleeps on an outer epoll that holds the inner one, in which the watched
-descriptors are. A caller that waits for an event takes the inner epoll out of the outer one and
-serves it itself, which spares a hand-over between threads at each step of a handshake.
+The service thread runs the timers and serves the descriptors. But a hand-over between threads costs
+more than a step of a handshake does, so whoever waits for an event serves the descriptors instead:
+a blocking caller as the driver, or an event loop that has a task waiting. They keep them for a
+short lease afterwards, because they are likely to be back, and the thread would get in their way.
 
 Invariants:
 - Nothing that can block runs under `lock`, so nobody waits for it for long.
 - No signal handler runs on a thread that holds `lock`. A handler may therefore make any call, and
   what it raises is never mistaken for the failure of a callback.
+- While the descriptors are lent and there is no driver, the alarm is at most two leases away, and
+  the thread takes them back whenever it wakes. So a loop that is stuck holds up nothing.
 - `_open` is set exactly while the thread runs, and the thread runs while there is anything to do.
 """
 
@@ -24,14 +27,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, TypeVar
 
-from rdmacm_core.errors import Unsupported
 from rdmacm_core.runtime import signals
-from rdmacm_core.runtime.alarm import open_alarm, set_alarm
+from rdmacm_core.runtime.descriptors import Descriptors
 from rdmacm_core.runtime.workers import LINGER, start_thread, workers
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 log = logging.getLogger("rdmacm")
 
@@ -40,12 +45,14 @@ T = TypeVar("T")
 
 _READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
 _WRITABLE = select.EPOLLOUT | select.EPOLLHUP | select.EPOLLERR
-# A signal that lands on another thread does not end our sleep, so look up now and then.
-_LONGEST_SLEEP = 0.5
+
+LONGEST_SLEEP = 0.5
+"""A signal that lands on another thread does not end our sleep, so we look up this often."""
+LEASE = 0.001
+"""Seconds for which the descriptors stay lent after a wait. It may stretch to twice that."""
 BUSY_PATIENCE = 1.0
 BUSY_PAUSE = 0.001
 """For how long, and how often, we try again what fails with EBUSY. Both are in seconds."""
-_LONGEST_NAP = 3600  # Of the service thread. The kernel's timeouts overflow before a float does.
 
 
 class Timer:
@@ -61,37 +68,6 @@ class Timer:
         """Safe twice, and after the timer has fired."""
         if self._callback is not None:
             self._service._cancel(self)
-
-
-def _require_real_threads() -> None:
-    gevent = sys.modules.get("gevent.monkey")
-    if not hasattr(select, "epoll") or (gevent and gevent.is_module_patched("threading")):
-        raise Unsupported(
-            "gevent or eventlet has patched the standard library, and rdmacm needs real threads "
-            "and select.epoll; use it in a process that is not patched, or patch with "
-            "gevent.monkey.patch_all(thread=False, select=False, queue=False)"
-        )
-
-
-class _Descriptors:
-    """What the service holds open while its thread runs."""
-
-    def __init__(self) -> None:
-        _require_real_threads()
-        with ExitStack() as stack:
-            self.inner = stack.enter_context(select.epoll())
-            self.outer = stack.enter_context(select.epoll())
-            self.thread_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            stack.callback(os.close, self.thread_bell)
-            self.caller_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            stack.callback(os.close, self.caller_bell)
-            self.alarm = open_alarm()
-            stack.callback(os.close, self.alarm)
-            self.outer.register(self.alarm, select.EPOLLIN | select.EPOLLET)
-            self.inner.register(self.caller_bell, select.EPOLLIN)
-            self.outer.register(self.thread_bell, select.EPOLLIN)
-            self.outer.register(self.inner, select.EPOLLIN)
-            self.close = stack.pop_all().close
 
 
 class Service:
@@ -115,7 +91,7 @@ class Service:
 
     def _reset(self) -> None:
         self._life = threading.RLock()  # Guards `_open`. It is never held while `lock` is awaited.
-        self._open: _Descriptors | None = None
+        self._open: Descriptors | None = None
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._pollers: list[Callable[[bool], object]] = []
@@ -128,6 +104,11 @@ class Service:
         self._driver: int | None = None
         self._serving = False
         """The driver is running callbacks, after which it asks `ready()` anyway."""
+        self._sleepers = 0
+        """Callers that wait while another drives, and rely on the thread once that one leaves."""
+        self._loops: dict[AbstractEventLoop, int] = {}
+        """The event loops that watch the descriptors, with the number of tasks that wait."""
+        self._serving_loop: AbstractEventLoop | None = None
 
     def call_soon(self, callback: Callback) -> None:
         """Run a callback on the service thread. This is the one call that a finalizer may make."""
@@ -222,20 +203,71 @@ class Service:
             if descriptors is None or interrupted not in (None, threading.get_ident()):
                 return False
             self._driver = threading.get_ident()
-            descriptors.outer.modify(descriptors.inner, 0)
+            descriptors.lend()
         try:
             while not ready() and (remaining := deadline - time.monotonic()) > 0:
-                if not (self._pollers and self._spin(ready)):
-                    self._serve(descriptors, min(remaining, _LONGEST_SLEEP))
+                if self._pollers and self._spin(ready):
+                    break
+                with signals.allowed:
+                    events = descriptors.inner.poll(min(remaining, LONGEST_SLEEP), 64)
+                with self.lock:
+                    self._serving = True
+                    self._dispatch(descriptors, events)
+                    self._serving = False
             return True
         finally:
             with self.lock:
                 self._driver = interrupted
                 if interrupted:
                     os.eventfd_write(descriptors.caller_bell, 1)
+                elif self._sleepers:
+                    descriptors.take_back()
                 else:
-                    descriptors.outer.modify(descriptors.inner, select.EPOLLIN)
+                    self._renew_lease(descriptors)
+                if not self._readers:
                     self._note_idle()
+
+    def _lend_to(self, loop: "AbstractEventLoop") -> bool:
+        """Have a loop serve the descriptors until `_recall_from`. Call it with the lock."""
+        if (descriptors := self._open) is None:
+            return False
+        if loop not in self._loops:
+            loop.add_reader(descriptors.inner.fileno(), self._serve_on, loop, descriptors)
+        self._loops[loop] = self._loops.get(loop, 0) + 1
+        self._renew_lease(descriptors)
+        return True
+
+    def _recall_from(self, loop: "AbstractEventLoop") -> None:
+        """Undo one `_lend_to`. A loop's entry needs no lock: only its own thread changes it."""
+        if self._loops[loop] > 1:
+            self._loops[loop] -= 1
+            return
+        assert self._open is not None
+        try:
+            loop.remove_reader(self._open.inner.fileno())
+        finally:
+            del self._loops[loop]
+            if not self._readers:
+                with self.lock:
+                    self._note_idle()
+
+    def _serve_on(self, loop: "AbstractEventLoop", descriptors: Descriptors) -> None:
+        with self.lock:
+            self._serving_loop = loop
+            self._renew_lease(descriptors)
+            self._dispatch(descriptors, descriptors.inner.poll(0, 64))
+            self._serving_loop = None
+
+    def _renew_lease(self, descriptors: Descriptors) -> None:
+        descriptors.lend()
+        soonest = time.monotonic() + LEASE
+        if not soonest <= self._wakes_at <= soonest + LEASE and self._wakes_at:
+            timers = self._timers
+            while timers and timers[0][2]._callback is None:
+                heapq.heappop(timers)
+            due = min(soonest + LEASE, timers[0][0] if timers else math.inf)
+            if due != self._wakes_at:
+                self._wake_at(due)
 
     def _spin(self, ready: Callable[[], object]) -> bool:
         for last in (False, False, True):
@@ -270,7 +302,8 @@ class Service:
                     self._open.inner.modify(fd, other_event)
                 else:
                     self._open.inner.unregister(fd)
-                    self._note_idle()
+                    if not self._readers:
+                        self._note_idle()
 
     def _cancel(self, timer: Timer) -> None:
         with self.lock:
@@ -285,7 +318,8 @@ class Service:
                 self._note_idle()
 
     def _is_idle(self) -> bool:
-        return not (self._readers or self._live_timers or self._writers or self._driver)
+        watching = self._readers or self._writers
+        return not (watching or self._live_timers or self._driver or self._loops)
 
     def _note_idle(self) -> None:
         if self._is_idle():
@@ -297,22 +331,22 @@ class Service:
     def _wake_at(self, due: float) -> None:
         self._wakes_at = due
         if self._open and due != math.inf:
-            set_alarm(self._open.alarm, min(due, time.monotonic() + _LONGEST_NAP))
+            self._open.set_alarm(due)
 
     def _skip_cancelled(self) -> None:
         """Spare the thread from waking for timers that are gone. Call it with the lock."""
         while self._timers and self._timers[0][2]._callback is None:
             heapq.heappop(self._timers)
-        if self._timers and self._wakes_at:
+        if self._timers and self._wakes_at and not (self._open and self._open.lent):
             self._wake_at(self._timers[0][0])
 
-    def _running(self) -> _Descriptors | None:
+    def _running(self) -> Descriptors | None:
         return self._open
 
-    def _start(self) -> _Descriptors:
+    def _start(self) -> Descriptors:
         with self._life:
             if self._open is None:
-                descriptors = _Descriptors()
+                descriptors = Descriptors()
                 if started := self._running():  # By a finalizer that ran just now.
                     descriptors.close()
                     return started
@@ -327,18 +361,22 @@ class Service:
                     raise
             return self._open
 
-    def _loop(self, descriptors: _Descriptors) -> None:
+    def _loop(self, descriptors: Descriptors) -> None:
         while self._run_due(descriptors):
             for fd, _ in descriptors.outer.poll(-1, 3):
                 if fd == descriptors.thread_bell:
                     os.eventfd_read(fd)
                 elif fd != descriptors.alarm and self._driver is None:
-                    self._serve(descriptors, 0)
+                    ready = descriptors.inner.poll(0, 64)
+                    with self.lock:
+                        self._dispatch(descriptors, ready)
 
-    def _run_due(self, descriptors: _Descriptors) -> bool:
+    def _run_due(self, descriptors: Descriptors) -> bool:
         """Run what is due, and set the alarm for what is next. False ends the thread."""
         with self.lock:
             self._wakes_at = 0
+            if not self._driver:
+                descriptors.take_back()
             for _ in range(len(self._soon)):
                 _run(self._soon.popleft())
             now = time.monotonic()
@@ -359,20 +397,15 @@ class Service:
             self._wake_at(due)
             return True
 
-    def _serve(self, descriptors: _Descriptors, timeout: float) -> None:
-        with signals.allowed:
-            ready = descriptors.inner.poll(timeout, 64)
-        with self.lock:
-            self._serving = self._driver == threading.get_ident()
-            for fd, mask in ready:
-                if fd == descriptors.caller_bell and (self._serving or not self._driver):
-                    with suppress(BlockingIOError):
-                        os.eventfd_read(fd)
-                if mask & _READABLE and (reader := self._readers.get(fd)):
-                    _run(reader)
-                if mask & _WRITABLE and (writer := self._writers.get(fd)):
-                    _run(writer)
-            self._serving = False
+    def _dispatch(self, descriptors: Descriptors, events: list[tuple[int, int]]) -> None:
+        for fd, mask in events:
+            if mask & _READABLE and (reader := self._readers.get(fd)):
+                _run(reader)
+            if mask & _WRITABLE and (writer := self._writers.get(fd)):
+                _run(writer)
+            if fd == descriptors.caller_bell and (self._serving or not self._driver):
+                with suppress(BlockingIOError):
+                    os.eventfd_read(fd)
 
     def _after_fork(self) -> None:
         if self._open:

@@ -12,15 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.runtime import signals
-from rdmacm_core.runtime.service import service
+from rdmacm_core.runtime.service import LONGEST_SLEEP, service
 
 if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-
-LONGEST_SLEEP = 0.5
-"""A signal that lands on another thread does not end our sleep, so we look up this often."""
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -53,7 +50,11 @@ class Bell:
         while self._sleepers:
             self._sleepers.pop().release()
         while self._futures:
-            resolve_threadsafe(self._futures.pop())
+            future = self._futures.pop()
+            if future.get_loop() is service._serving_loop:
+                resolve(future)
+            else:
+                resolve_threadsafe(future)
 
     def set_readable(self, readable: bool) -> None:
         if self._fd >= 0 and readable != self._readable:
@@ -94,29 +95,36 @@ class Bell:
             if ready():
                 return
             self._sleepers.append(sleeper)
+            service._sleepers += 1
         try:
             with signals.allowed:
                 sleeper.acquire(timeout=seconds)
         finally:
             with service.lock:
+                service._sleepers -= 1
                 if sleeper in self._sleepers:
                     self._sleepers.remove(sleeper)
 
     async def wait_async(self, ready: Callable[[], object], deadline: float) -> None:
+        """As `wait`, for a task. Its event loop does the service's work meanwhile."""
         import asyncio
 
-        loop = asyncio.get_running_loop()
-        while time.monotonic() < deadline:
-            with service.lock:
-                if ready():
-                    return
-                future = loop.create_future()
-                self._futures.add(future)
+        loop, generation = asyncio.get_running_loop(), service.generation
+        while not ready() and time.monotonic() < deadline:
+            future, lent = loop.create_future(), False
             try:
+                with service.lock:
+                    if ready():
+                        return
+                    self._futures.add(future)
+                    lent = service._lend_to(loop)
                 await until(future, deadline)
             finally:
-                with service.lock:
-                    self._futures.discard(future)
+                if lent and generation == service.generation:
+                    service._recall_from(loop)
+                if future in self._futures:
+                    with service.lock:
+                        self._futures.discard(future)
 
 
 def resolve(future: "asyncio.Future[None]") -> None:
