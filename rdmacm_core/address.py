@@ -133,6 +133,8 @@ class Address:
 
     def on(self, transport: str | None) -> "Address":
         """The same address, printed as a URL of that transport."""
+        if transport == self.transport:
+            return self
         return Address(self.host, self.port, transport, self.opaque)
 
     def __str__(self) -> str:

@@ -227,9 +227,11 @@ class CmId:
     @property
     def attachments(self) -> list[Attachment]:
         """The fabrics that the id is bound on: none, one, or for a wildcard one for each device."""
+        if self._binding:
+            return [self._binding.attachment]
         with service.lock:
-            bindings = self._fanout.endpoints.values() if self._fanout else [self._binding]
-            return list(dict.fromkeys(binding.attachment for binding in bindings if binding))
+            bindings = self._fanout.endpoints.values() if self._fanout else ()
+            return list(dict.fromkeys(binding.attachment for binding in bindings))
 
     # Addresses.
 

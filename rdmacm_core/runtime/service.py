@@ -94,6 +94,8 @@ class Service:
         self._open: Descriptors | None = None
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
+        self._unwatched: set[int] = set()
+        """Lazy readers that are not in the epoll yet. Whoever is about to sleep sees to them."""
         self._pollers: list[Callable[[bool], object]] = []
         self._soon: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []
@@ -129,21 +131,62 @@ class Service:
                 self._wake_at(due)
         return timer
 
-    def add_reader(self, fd: int, callback: Callback) -> None:
+    def add_reader(self, fd: int, callback: Callback, *, lazy: bool = False) -> None:
         """Call back while `fd` is readable, and now and then when it is not.
 
-        Remove the reader before closing the descriptor.
+        Remove the reader before closing the descriptor. A `lazy` reader may hear a few milliseconds
+        late at first, and costs no system call if it is removed by then. If not, it is called once
+        whether or not `fd` is readable.
         """
-        self._watch(fd, callback, self._readers, select.EPOLLIN)
+        with self.lock:
+            descriptors = self._open or self._start()
+            if fd in self._writers:
+                descriptors.inner.modify(fd, select.EPOLLIN | select.EPOLLOUT)
+            elif fd in self._readers:
+                pass
+            elif lazy:
+                self._unwatched.add(fd)
+                if (due := time.monotonic() + 2 * LEASE) < self._wakes_at:
+                    self._wake_at(due)
+            else:
+                descriptors.inner.register(fd, select.EPOLLIN)
+            self._readers[fd] = callback
 
     def add_writer(self, fd: int, callback: Callback) -> None:
-        self._watch(fd, callback, self._writers, select.EPOLLOUT)
+        """As `add_reader`, for when `fd` is writable."""
+        with self.lock:
+            inner = (self._open or self._start()).inner
+            if fd in self._unwatched:
+                inner.register(fd, select.EPOLLIN | select.EPOLLOUT)
+                self._unwatched.remove(fd)
+            elif fd in self._readers:
+                inner.modify(fd, select.EPOLLIN | select.EPOLLOUT)
+            elif fd not in self._writers:
+                inner.register(fd, select.EPOLLOUT)
+            self._writers[fd] = callback
 
     def remove_reader(self, fd: int) -> None:
-        self._unwatch(fd, self._readers, select.EPOLLOUT)
+        """Stop calling back. It is harmless if there is no such reader."""
+        with self.lock:
+            if self._readers.pop(fd, None) and self._open:
+                if fd in self._unwatched:
+                    self._unwatched.remove(fd)
+                elif fd in self._writers:
+                    self._open.inner.modify(fd, select.EPOLLOUT)
+                else:
+                    self._open.inner.unregister(fd)
+                if not self._readers:
+                    self._note_idle()
 
     def remove_writer(self, fd: int) -> None:
-        self._unwatch(fd, self._writers, select.EPOLLIN)
+        """As `remove_reader`."""
+        with self.lock:
+            if self._writers.pop(fd, None) and self._open:
+                if fd in self._readers:
+                    self._open.inner.modify(fd, select.EPOLLIN)
+                else:
+                    self._open.inner.unregister(fd)
+                    self._note_idle()
 
     def add_poller(self, poller: Callable[[bool], object]) -> None:
         """Let a caller that waits for an event do a transport's work in its place.
@@ -204,6 +247,10 @@ class Service:
                 return False
             self._driver = threading.get_ident()
             descriptors.lend()
+            if self._unwatched:
+                self._serving = True
+                self._watch_the_rest(descriptors)
+                self._serving = False
         try:
             while not ready() and (remaining := deadline - time.monotonic()) > 0:
                 if self._pollers and self._spin(ready):
@@ -234,6 +281,8 @@ class Service:
         if loop not in self._loops:
             loop.add_reader(descriptors.inner.fileno(), self._serve_on, loop, descriptors)
         self._loops[loop] = self._loops.get(loop, 0) + 1
+        if self._unwatched:
+            self._watch_the_rest(descriptors)
         self._renew_lease(descriptors)
         return True
 
@@ -254,6 +303,8 @@ class Service:
     def _serve_on(self, loop: "AbstractEventLoop", descriptors: Descriptors) -> None:
         with self.lock:
             self._serving_loop = loop
+            if self._unwatched:
+                self._watch_the_rest(descriptors)
             self._renew_lease(descriptors)
             self._dispatch(descriptors, descriptors.inner.poll(0, 64))
             self._serving_loop = None
@@ -285,25 +336,14 @@ class Service:
         if self._driver and not self._serving and self._open:
             os.eventfd_write(self._open.caller_bell, 1)
 
-    def _watch(self, fd: int, callback: Callback, table: dict[int, Callback], event: int) -> None:
-        other = self._writers if table is self._readers else self._readers
-        with self.lock:
-            inner = (self._open or self._start()).inner
-            if fd in other:
-                inner.modify(fd, select.EPOLLIN | select.EPOLLOUT)
-            elif fd not in table:
-                inner.register(fd, event)
-            table[fd] = callback
-
-    def _unwatch(self, fd: int, table: dict[int, Callback], other_event: int) -> None:
-        with self.lock:
-            if table.pop(fd, None) and self._open:
-                if fd in self._readers or fd in self._writers:
-                    self._open.inner.modify(fd, other_event)
-                else:
-                    self._open.inner.unregister(fd)
-                    if not self._readers:
-                        self._note_idle()
+    def _watch_the_rest(self, descriptors: Descriptors) -> None:
+        """Give each lazy reader a turn, which most need no more than, and watch those that stay."""
+        for fd in list(self._unwatched):
+            if fd in self._unwatched:
+                _run(self._readers[fd])
+            if fd in self._unwatched:
+                self._unwatched.remove(fd)
+                _run(descriptors.inner.register, fd, select.EPOLLIN)
 
     def _cancel(self, timer: Timer) -> None:
         with self.lock:
@@ -385,6 +425,8 @@ class Service:
                 if callback := timer._callback:
                     timer.cancel()
                     _run(callback)
+            while self._unwatched:
+                self._watch_the_rest(descriptors)
             due = self._timers[0][0] if self._timers else math.inf
             if self._is_idle():
                 due = self._last_used + LINGER

@@ -66,3 +66,22 @@ def test_readers_are_served_while_a_loop_with_a_waiting_task_is_stuck_or_stopped
         assert serve_one() == "rdmacm-service"
         rdma.CmId(channel).write_event(arg=7)
         assert runner.get_loop().run_until_complete(task).arg == 7
+
+
+def test_a_lazy_reader_hears_though_nobody_waits():
+    bell, calls = os.eventfd(0, os.EFD_NONBLOCK), queue.SimpleQueue()
+
+    def on_readable():
+        try:
+            calls.put(os.eventfd_read(bell))
+        except BlockingIOError:
+            calls.put(None)
+
+    service.add_reader(bell, on_readable, lazy=True)
+    try:
+        assert calls.get(timeout=30) is None
+        os.eventfd_write(bell, 5)
+        assert calls.get(timeout=30) == 5
+    finally:
+        service.remove_reader(bell)
+        os.close(bell)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdmacm_core import EventType
-from rdmacm_core.verbs import RecvRequest, WcStatus
+from rdmacm_core import EventType, InvalidArgument
+from rdmacm_core.verbs import QpInit, QpState, RecvRequest, WcStatus
 from rdmacm_iwarp.soft import acceptor, mpa
 from tests.iwarp import wire
 from tests.support.fuzzing import parser_settings
@@ -151,3 +151,47 @@ def test_any_frame_decodes_or_raises_the_one_error(flags, body, honest_length):
     with contextlib.suppress(mpa.MpaError):
         frame = mpa.decode(b"MPA ID Rep Frame" + flags + length + body, True)
         assert mpa.decode(mpa.encode(frame), True) == frame
+
+
+def own_qp(bench, cm_id):
+    cq = bench.stack.enter_context(cm_id.device.create_cq())
+    pd = bench.stack.enter_context(cm_id.device.alloc_pd())
+    return bench.stack.enter_context(pd.create_qp(QpInit(cq, cq)))
+
+
+def routed(bench, listener):
+    client = bench.new_id()
+    client.resolve_addr(listener.local_address)
+    bench.expect(EventType.ADDR_RESOLVED)
+    client.resolve_route()
+    bench.expect(EventType.ROUTE_RESOLVED)
+    return client
+
+
+def test_init_qp_attr_has_the_masks_and_access_of_siw(bench):
+    def attributes(cm_id):
+        found = map(cm_id.init_qp_attr, (QpState.INIT, QpState.RTR, QpState.RTS))
+        return [(attr.mask, attr.qp_access_flags) for attr in found]
+
+    client = routed(bench, bench.listen())
+    assert attributes(client) == [(0x29, 0)] * 3
+    client.connect(qp_num=own_qp(bench, client).qp_num)
+    child = bench.expect(EventType.CONNECT_REQUEST).id
+    assert attributes(child) == [(0x29, 6), (0x29, 6), (0x20, 0)]
+
+
+def test_rejecting_a_response_hangs_up_and_a_qp_serves_only_one_id(bench):
+    listener = bench.listen()
+    client = routed(bench, listener)
+    qp = own_qp(bench, client)
+    client.connect(qp_num=qp.qp_num)
+    child = bench.expect(EventType.CONNECT_REQUEST).id
+    child.create_qp()
+    child.accept()
+    bench.expect(EventType.ESTABLISHED)
+    bench.expect(EventType.CONNECT_RESPONSE)
+    client.reject()
+    assert bench.expect(EventType.DISCONNECTED).id is child
+    assert qp.state is QpState.ERR
+    with pytest.raises(InvalidArgument, match="no unused QP"):
+        routed(bench, listener).connect(qp_num=qp.qp_num)

@@ -182,6 +182,17 @@ class HandshakeChecks:
         server.deliver(client)
         client.expect_no_event()
 
+    @needs("external_qp")
+    def test_disconnect_reaches_both_ids_of_external_qps(self, rig: Rig) -> None:
+        client, server = _respond_with_external_qps(rig)
+        _make_ready(client)
+        client.id.establish()
+        server.expect(EventType.ESTABLISHED)
+        client.id.disconnect()
+        server.expect(EventType.DISCONNECTED)
+        server.id.disconnect()
+        client.expect(EventType.DISCONNECTED)
+
     @needs("external_qp", "two_step_disconnect")  # MPA has no third message to reject with.
     def test_connect_response_can_be_rejected(self, rig: Rig) -> None:
         client, server = _respond_with_external_qps(rig)

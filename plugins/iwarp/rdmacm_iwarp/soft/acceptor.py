@@ -22,7 +22,7 @@ OnRequest = Callable[[socket.socket, Address, bytes], None]
 
 class Acceptor:
     def __init__(self, sock: socket.socket, mpa_timeout: float, on_request: OnRequest) -> None:
-        self._sock = sock
+        self._sock, self._family = sock, sock.family
         self._mpa_timeout = mpa_timeout
         self._on_request = on_request
         self._silent: dict[socket.socket, tuple[FrameReader, Timer]] = {}
@@ -43,7 +43,8 @@ class Acceptor:
 
     def _accept(self) -> None:
         try:
-            sock, sockaddr = self._sock.accept()
+            # `accept` is this and a constructor, but spends more on enums than on the call.
+            fd, sockaddr = self._sock._accept()  # type: ignore[attr-defined]
         except OSError as error:
             if error.errno in _OUT_OF_RESOURCES:
                 remedy = "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
@@ -53,6 +54,7 @@ class Acceptor:
                 service.remove_reader(self._sock.fileno())
                 self._pause = service.call_later(_PAUSE, self._resume)
             return
+        sock = socket.socket(self._family, socket.SOCK_STREAM, 0, fd)
         sock.setblocking(False)
         self._await_request(sock, sockaddr)
 

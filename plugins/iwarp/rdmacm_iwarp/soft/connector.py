@@ -66,14 +66,19 @@ class Connector:
         try:
             self.sock.send(self._request, socket.MSG_NOSIGNAL)
         except BlockingIOError:  # TCP is still connecting.
-            return service.add_writer(self.sock.fileno(), lambda: self._send_request(target))
+            return service.add_writer(self.sock.fileno(), lambda: self._on_writable(target))
         except OSError as error:
             return self._on_outcome(error)
-        service.remove_writer(self.sock.fileno())
-        if self._local == target:  # With no listener, TCP can connect to itself.
+        # With no listener, TCP can connect to itself.
+        if self._local.port == target.port and self._local == target:
             return self._on_outcome(ConnectionRefusedError(errno.ECONNREFUSED, ""))
         self._on_sent(self._local)
         FrameReader(self.sock, True, self._on_outcome).watch()
+
+    def _on_writable(self, target: Address) -> None:
+        assert self.sock
+        service.remove_writer(self.sock.fileno())
+        self._send_request(target)
 
     def _on_outcome(self, outcome: bytes | Exception) -> None:
         if isinstance(outcome, Exception):

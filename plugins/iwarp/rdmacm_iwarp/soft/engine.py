@@ -4,13 +4,14 @@ import errno
 import itertools
 import os
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rdmacm_core import InvalidArgument, RdmaOSError
-from rdmacm_core.soft import SoftDomain, SoftQueuePair, api, tracing
-from rdmacm_core.transport import Address, service
-from rdmacm_core.verbs import QpInit, QpState, QpType
+from rdmacm_core import InvalidArgument, InvalidState, RdmaOSError
+from rdmacm_core.soft import SoftDevice, SoftDomain, SoftQueuePair, api, tracing
+from rdmacm_core.transport import Address, Capabilities, service
+from rdmacm_core.verbs import QpAttr, QpInit, QpState, QpType
 from rdmacm_iwarp.soft._native import ffi, lib
 from rdmacm_iwarp.soft.startup import Terms
 
@@ -79,10 +80,10 @@ class Flow:
 class IwarpQueuePair(SoftQueuePair):
     """`on_end` is called, with the service lock, once the engine has let go of the socket."""
 
-    def __init__(self, pd: SoftDomain, init: QpInit, on_end: Callable[[], None]) -> None:
+    def __init__(self, pd: SoftDomain, init: QpInit, on_end: Callable[[], None] | None) -> None:
         if init.qp_type is not QpType.RC:
             raise InvalidArgument("iWARP has only RC queue pairs")
-        self._on_end: Callable[[], None] | None = on_end
+        self._on_end = on_end
         engine = lib.iwarp_create()
         if not engine:
             raise RdmaOSError("cannot allocate a queue pair", errno.ENOMEM)
@@ -97,6 +98,15 @@ class IwarpQueuePair(SoftQueuePair):
         if code := lib.iwarp_start(self.native, fd, fields, flow.native if flow else ffi.NULL):
             why = "it is closed or in error" if code == errno.EINVAL else os.strerror(code)
             raise RdmaOSError(f"cannot start the queue pair: {why}", code)
+
+    def modify(self, attr: QpAttr) -> None:
+        """As on Linux, the handshake takes the QP to RTS, so only a move to ERR does anything."""
+        if attr.qp_state is QpState.ERR:
+            self.set_error()
+        elif attr.qp_state not in (QpState.INIT, QpState.RTR, QpState.RTS):
+            raise InvalidArgument(f"an iWARP queue pair cannot be moved to {attr.qp_state.name}")
+        elif self.state is QpState.ERR:
+            raise InvalidState("the queue pair is in error, which is final")
 
     def nudge(self) -> bool:
         return lib.iwarp_nudge(self.native)
@@ -140,3 +150,31 @@ class IwarpQueuePair(SoftQueuePair):
         on_end, self._on_end = self._on_end, None
         if on_end:
             on_end()
+
+
+class IwarpDomain(SoftDomain):
+    device: "IwarpDevice"
+
+    def create_qp(self, init: QpInit) -> IwarpQueuePair:
+        qp = IwarpQueuePair(self, init, None)
+        self.device.unclaimed[qp.qp_num] = qp
+        return qp
+
+
+class IwarpDevice(SoftDevice):
+    pd_class = IwarpDomain
+
+    def __init__(self, name: str, capabilities: Capabilities) -> None:
+        super().__init__(name, capabilities)
+        self.unclaimed = weakref.WeakValueDictionary[int, IwarpQueuePair]()
+        """The QPs that users have made for themselves, until an id connects them."""
+
+    def claim(self, qp_num: int, on_end: Callable[[], None]) -> IwarpQueuePair:
+        """Hand a user's own QP to the one id that it will serve."""
+        if (qp := self.unclaimed.pop(qp_num, None)) is None:
+            raise InvalidArgument(
+                f"device {self.name} has no unused QP {qp_num}: it connects only those that one "
+                "of its own domains has made, and each only once"
+            )
+        qp._on_end = on_end
+        return qp

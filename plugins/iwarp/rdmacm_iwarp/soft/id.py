@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from rdmacm_core import InvalidArgument, InvalidState, RdmaOSError
-from rdmacm_core.soft import SoftDevice, SoftDomain
+from rdmacm_core.soft import SoftDomain
 from rdmacm_core.transport import (
     Address,
     ConnParam,
@@ -24,11 +24,19 @@ from rdmacm_core.transport import (
     route_source,
     service,
 )
-from rdmacm_core.verbs import ProtectionDomain, QpInit, QueuePair
+from rdmacm_core.verbs import (
+    Access,
+    ProtectionDomain,
+    QpAttr,
+    QpAttrMask,
+    QpInit,
+    QpState,
+    QueuePair,
+)
 from rdmacm_iwarp.soft import mpa, startup
 from rdmacm_iwarp.soft.acceptor import Acceptor
 from rdmacm_iwarp.soft.connector import Connector
-from rdmacm_iwarp.soft.engine import Flow, IwarpQueuePair, start_up_terminate
+from rdmacm_iwarp.soft.engine import Flow, IwarpDevice, IwarpQueuePair, start_up_terminate
 from rdmacm_iwarp.soft.port_mapper import Responder
 from rdmacm_iwarp.soft.sockets import close_gently, open_socket, set_tos
 
@@ -36,6 +44,7 @@ log = logging.getLogger("rdmacm.iwarp")
 
 _FIRST_NUDGE = 0.02
 _LAST_NUDGE = 2.0
+_ACCESS_AND_PORT = QpAttrMask.STATE | QpAttrMask.ACCESS_FLAGS | QpAttrMask.PORT
 _LOOPBACK = {socket.AF_INET: Address("127.0.0.1"), socket.AF_INET6: Address("::1")}
 
 
@@ -51,8 +60,10 @@ class IwarpId(TransportId):
     _request: mpa.Frame | None = None
     """The peer's request, while it is unanswered."""
     _connected = False
+    _external_qp = False
+    _silent = False
 
-    def __init__(self, owner: IdOwner, device: SoftDevice, ports: PortTable) -> None:
+    def __init__(self, owner: IdOwner, device: IwarpDevice, ports: PortTable) -> None:
         super().__init__(owner)
         self._device = device
         self._ports = ports
@@ -115,6 +126,20 @@ class IwarpId(TransportId):
         self._qp = IwarpQueuePair(pd, init, self._on_engine_end)
         return self._qp
 
+    def init_qp_attr(self, state: QpState) -> QpAttr:
+        """Linux's masks and values, although `modify` needs none of them."""
+        if not (self._request or self._connected):
+            return QpAttr(_ACCESS_AND_PORT, state, port_num=1)
+        if state is QpState.RTS:
+            return QpAttr(QpAttrMask.PORT, state, port_num=1)
+        return QpAttr(_ACCESS_AND_PORT, state, Access.REMOTE_READ | Access.REMOTE_WRITE, port_num=1)
+
+    def establish(self) -> None:
+        """MPA has no third message, so the reply has already done all that there is to do."""
+
+    def _claim_qp(self, qp_num: int) -> None:
+        self._qp, self._external_qp = self._device.claim(qp_num, self._on_engine_end), True
+
     def connect(self, param: ConnParam) -> None:
         local, peer, settings = self.local_address, self.peer_address, self.owner.settings
         assert local and peer
@@ -125,7 +150,10 @@ class IwarpId(TransportId):
             self.local_address, self._flow = local, Flow.if_tracing(local, peer, True)
             self._trace(data, received=False)
 
-        sock, self._sock = self._sock or self._new_socket(peer.family), None
+        self._sock = self._sock or self._new_socket(peer.family)
+        if self._qp is None:
+            self._claim_qp(param.qp_num)
+        sock, self._sock = self._sock, None
         again = (
             self._socket_for_mapped_port if settings.port_mapper and not peer.is_loopback else None
         )
@@ -148,9 +176,9 @@ class IwarpId(TransportId):
         assert self._connector
         if isinstance(data, Exception):
             return self._fail(data)
+        self._stop_waiting()
         self._sock, self._connector = self._connector.sock, None
         self._trace(data, received=True)
-        self._stop_waiting()
         try:
             reply = mpa.decode(data, True)
             if reply.reject:
@@ -166,7 +194,8 @@ class IwarpId(TransportId):
             return self._fail(error)
         if terms.ready is None or (self.peer_address and not self.peer_address.is_loopback):
             self._nudge_after(_FIRST_NUDGE)
-        self.owner.report(EventType.ESTABLISHED, 0, ConnParam(reply.private_data, *terms[2:4]))
+        event = EventType.CONNECT_RESPONSE if self._external_qp else EventType.ESTABLISHED
+        self.owner.report(event, 0, ConnParam(reply.private_data, terms.ird, terms.ord))
 
     def _nudge_after(self, delay: float) -> None:
         """Linux's siw can overlook an FPDU that follows its reply closely, until another comes.
@@ -185,7 +214,7 @@ class IwarpId(TransportId):
 
         def make_child(owner: IdOwner) -> TransportId:
             child = IwarpId(owner, self._device, self._ports)
-            child._adopt(sock, peer, request, data)
+            child._adopt(sock, self.local_address if self.device else None, peer, request, data)
             return child
 
         if request.markers:
@@ -194,12 +223,20 @@ class IwarpId(TransportId):
         if not self.owner.offer(make_child, startup.received_param(request)):
             raise mpa.MpaError("the backlog is full")
 
-    def _adopt(self, sock: socket.socket, peer: Address, request: mpa.Frame, data: bytes) -> None:
-        self.local_address, self.peer_address = Address.from_sockaddr(sock.getsockname()), peer
+    def _adopt(
+        self,
+        sock: socket.socket,
+        local: Address | None,
+        peer: Address,
+        request: mpa.Frame,
+        data: bytes,
+    ) -> None:
+        self.local_address = local or Address.from_sockaddr(sock.getsockname())
+        self.peer_address = peer
         self.device, self._sock, self._request = self._device, sock, request
         self._flow = Flow.if_tracing(self.local_address, peer, False)
         self._trace(data, received=True)
-        service.add_reader(sock.fileno(), self._on_early_input)
+        service.add_reader(sock.fileno(), self._on_early_input, lazy=True)
 
     def _on_early_input(self) -> None:
         """Until our reply, the peer may only wait or go."""
@@ -214,6 +251,8 @@ class IwarpId(TransportId):
 
     def accept(self, param: ConnParam) -> None:
         assert self._request
+        if self._qp is None:
+            self._claim_qp(param.qp_num)
         reply, terms = startup.make_accept(self.owner.settings, self._request, param)
         try:
             self._answer(reply)
@@ -226,6 +265,8 @@ class IwarpId(TransportId):
         self.owner.report(EventType.ESTABLISHED, 0, ConnParam(b"", *terms[2:4]))
 
     def reject(self, private_data: bytes) -> None:
+        if self._connected:  # After CONNECT_RESPONSE, when all that MPA can do is hang up.
+            self._hang_up()
         if self._request:
             with contextlib.suppress(OSError):
                 self._answer(startup.make_reject(self._request, private_data))
@@ -246,9 +287,15 @@ class IwarpId(TransportId):
 
     def disconnect(self) -> None:
         if self._connected and self._qp:
-            with contextlib.suppress(InvalidState):  # Another thread is closing it.
+            try:
                 self._qp.set_error()
-            self._on_engine_end()
+            except InvalidState:  # Another thread is closing it.
+                self._on_engine_end()
+
+    def _hang_up(self) -> None:
+        """End the connection, and report nothing."""
+        self._silent = True
+        self.disconnect()
 
     def _on_engine_end(self) -> None:
         if self._connected and self._sock and self._qp:
@@ -256,7 +303,8 @@ class IwarpId(TransportId):
                 self._timer.cancel()
             self._connected, sock, self._sock = False, self._sock, None
             close_gently(sock)
-            self.owner.report(EventType.DISCONNECTED, detail=self._qp.failure)
+            if not self._silent:
+                self.owner.report(EventType.DISCONNECTED, detail=self._qp.failure)
 
     def set_option(self, option: Option, value: Any) -> None:
         super().set_option(option, value)
@@ -265,7 +313,7 @@ class IwarpId(TransportId):
             set_tos(sock, value)
 
     def close(self) -> None:
-        self.disconnect()
+        self._hang_up()
         if self._acceptor:
             self._acceptor.close()
         if self._responder:

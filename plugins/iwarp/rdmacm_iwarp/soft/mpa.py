@@ -1,5 +1,6 @@
 """MPA request and reply frames (RFC 5044, 7.1), with the control words of RFC 6581."""
 
+import functools
 import struct
 from typing import NamedTuple
 
@@ -47,10 +48,7 @@ def encode(frame: Frame) -> bytes:
     body = frame.private_data
     if extra := frame.enhancement:
         flags |= _ENHANCED
-        words = extra.ird << 16 | extra.ord | _PEER_TO_PEER * extra.peer_to_peer
-        for name in extra.ready:
-            words |= _READY_FLAGS[name]
-        body = words.to_bytes(4) + body
+        body = _push_enhancement(extra) + body
     return _HEADER.pack(_KEYS[frame.is_reply], flags, frame.revision, len(body)) + body
 
 
@@ -67,17 +65,40 @@ def missing(data: bytes, is_reply: bool) -> int:
 
 
 def decode(data: bytes, is_reply: bool) -> Frame:
-    if missing(data, is_reply):
+    revision, crc, extra, reject, markers = _pull_start(
+        data[: HEADER_SIZE + 4], len(data), is_reply
+    )
+    body = data[HEADER_SIZE + 4 if extra else HEADER_SIZE :]
+    return Frame(is_reply, revision, crc, body, extra, reject, markers)
+
+
+# Nearly every frame that a process sees starts in one of a few ways, so these two remember.
+
+
+@functools.lru_cache(maxsize=64)
+def _push_enhancement(extra: Enhancement) -> bytes:
+    words = extra.ird << 16 | extra.ord | _PEER_TO_PEER * extra.peer_to_peer
+    for name in extra.ready:
+        words |= _READY_FLAGS[name]
+    return words.to_bytes(4)
+
+
+@functools.lru_cache(maxsize=64)
+def _pull_start(
+    start: bytes, size: int, is_reply: bool
+) -> tuple[int, bool, Enhancement | None, bool, bool]:
+    """The fields of a frame of `size` bytes, from its header and the four bytes behind that."""
+    if size < HEADER_SIZE or len(start) + missing(start, is_reply) != size:
         raise MpaError("the MPA frame's length field disagrees with its size")
-    _, flags, revision, _ = _HEADER.unpack_from(data)
+    _, flags, revision, length = _HEADER.unpack_from(start)
     if revision not in (1, 2):
         raise MpaError(f"MPA revision {revision} is neither 1 nor 2")
-    body, extra = data[HEADER_SIZE:], None
+    extra = None
     if revision == 2 and flags & _ENHANCED:
-        if len(body) < 4:
+        if length < 4:
             raise MpaError("an enhanced MPA frame lacks its IRD and ORD")
-        words, body = int.from_bytes(body[:4]), body[4:]
-        ready = tuple([name for name, flag in _READY_FLAGS.items() if words & flag])
+        words = int.from_bytes(start[HEADER_SIZE:])
+        ready = tuple(name for name, flag in _READY_FLAGS.items() if words & flag)
         extra = Enhancement(words >> 16 & NO_DEPTH, words & NO_DEPTH, words >= _PEER_TO_PEER, ready)
-    crc, reject, markers = bool(flags & _CRC), bool(flags & _REJECT), bool(flags & _MARKERS)
-    return Frame(is_reply, revision, crc, body, extra, reject and is_reply, markers)
+    reject = is_reply and bool(flags & _REJECT)
+    return revision, bool(flags & _CRC), extra, reject, bool(flags & _MARKERS)

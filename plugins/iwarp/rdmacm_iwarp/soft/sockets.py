@@ -43,15 +43,19 @@ class FrameReader:
         self._is_reply = is_reply
         self._done = done
         self._data = b""
+        self._wanted = mpa.HEADER_SIZE
         self._watching = False
 
     def read(self) -> None:
         outcome: bytes | Exception
         try:
-            while wanted := mpa.missing(self._data, self._is_reply):
-                if not (chunk := self._sock.recv(wanted)):
+            while self._wanted:
+                if not (chunk := self._sock.recv(self._wanted)):
                     raise EOFError
                 self._data += chunk
+                self._wanted -= len(chunk)
+                if len(self._data) <= mpa.HEADER_SIZE:
+                    self._wanted = mpa.missing(self._data, self._is_reply)
             outcome = self._data
         except BlockingIOError:
             return self.watch()
@@ -77,28 +81,32 @@ def close_gently(sock: socket.socket) -> None:
     Closing while the peer still sends draws a reset, which discards what we sent but it has not
     yet acknowledged. So we first read to the end of its stream.
     """
+    if _drain(sock):
+        return sock.close()
     timer: Timer | None = None
 
     def finish() -> None:
         if timer:
             timer.cancel()
-            service.remove_reader(sock.fileno())
+        service.remove_reader(sock.fileno())
         sock.close()
 
-    def drain() -> bool:
-        try:
-            if sock.recv(1 << 16):
-                return False
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass
-        finish()
-        return True
-
-    if not drain():
-        try:
-            service.add_reader(sock.fileno(), drain)
+    def on_readable() -> None:
+        nonlocal timer
+        if _drain(sock):
+            finish()
+        elif timer is None:
             timer = service.call_later(DRAIN_TIME, finish)
-        except OSError:
-            sock.close()
+
+    try:
+        service.add_reader(sock.fileno(), on_readable, lazy=True)
+    except OSError:
+        sock.close()
+
+
+def _drain(sock: socket.socket) -> bool:
+    """Discard what has come, within reason. True at the end of the stream."""
+    try:
+        return not (sock.recv(1 << 16) and sock.recv(1 << 16))
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)

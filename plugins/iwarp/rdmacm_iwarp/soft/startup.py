@@ -29,8 +29,9 @@ def make_request(settings: IwarpConfig, param: ConnParam) -> Frame:
 
 def received_param(frame: Frame) -> ConnParam:
     """A request or reject as its receiver sees it. With no depths in it, our limits stand in."""
-    extra = frame.enhancement or Enhancement(NO_DEPTH, NO_DEPTH)
-    ird, ord = (MAX_READ_DEPTH if depth == NO_DEPTH else depth for depth in (extra.ord, extra.ird))
+    extra = frame.enhancement
+    ird = extra.ord if extra and extra.ord != NO_DEPTH else MAX_READ_DEPTH
+    ord = extra.ird if extra and extra.ird != NO_DEPTH else MAX_READ_DEPTH
     return ConnParam(frame.private_data, ird, ord)
 
 
@@ -50,7 +51,7 @@ def make_accept(settings: IwarpConfig, request: Frame, param: ConnParam) -> tupl
         if offer.peer_to_peer:
             # RFC 6581, 9.2: with nothing in common we name our own, and the initiator decides.
             ours = settings.ready_to_receive or ("write", "read", "send")
-            ready = next((mode for mode in ours if mode in offer.ready), ours[0])
+            ready = next(filter(offer.ready.__contains__, ours), ours[0])
         extra = Enhancement(
             NO_DEPTH if offer.ord == NO_DEPTH else max(ird, ready == "read"),
             NO_DEPTH if offer.ird == NO_DEPTH else ord,
@@ -77,7 +78,7 @@ def conclude(request: Frame, param: ConnParam, reply: Frame) -> Terms:
                 )
             ird = max(ird, answer.ord)
         if offer.peer_to_peer and answer.peer_to_peer:
-            ready = next((mode for mode in offer.ready if mode in answer.ready), None)
+            ready = next(filter(answer.ready.__contains__, offer.ready), None)
             if ready is None:
                 raise MpaError(
                     f"the peer takes only {' or '.join(answer.ready) or 'nothing'} as the "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rdmacm_core.soft import MAX_SGE, SoftDevice
+from rdmacm_core.soft import MAX_SGE
 from rdmacm_core.transport import (
     Capabilities,
     DeviceInfo,
@@ -16,6 +16,7 @@ from rdmacm_core.transport import (
     interface_addresses,
 )
 from rdmacm_iwarp.soft import port_mapper
+from rdmacm_iwarp.soft.engine import IwarpDevice
 from rdmacm_iwarp.soft.id import IwarpId
 from rdmacm_iwarp.soft.startup import MAX_READ_DEPTH
 
@@ -35,6 +36,7 @@ class SoftIwarp(Transport):
         memory_windows=True,
         solicited_events=True,
         async_events=True,
+        external_qp=True,
         ipv6=True,
         active_sends_first=True,
         autonomous=True,
@@ -49,7 +51,7 @@ class SoftIwarp(Transport):
     )
 
     def __init__(self) -> None:
-        self._device = SoftDevice("soft-iwarp", self.capabilities)
+        self._device = IwarpDevice("soft-iwarp", self.capabilities)
         self._ports = PortTable()
 
     def create_id(self, owner: IdOwner) -> TransportId:
