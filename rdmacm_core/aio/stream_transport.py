@@ -5,11 +5,13 @@ counts as one. Even a program that dies of an exception has its connections clos
 so a close without that mark is reported as a reset.
 
 One task reads while the protocol wants data, and another writes while there is a backlog. A write
-that finds no backlog goes out at once, as on a socket.
+that finds no backlog goes out at once, as on a socket. Small writes that follow it closely are
+sent as one batch, when that is full or the loop next turns. The batch comes after the backlog.
 """
 
 import asyncio
 import errno
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -22,6 +24,9 @@ LARGEST_MESSAGE = 1 << 20
 _LARGEST_AT_ONCE = 64 << 10
 """A send that may not wait takes a copy, which for more than this costs more than a task."""
 _HIGH_WATER = 64 << 10
+_BURST_GAP = 20e-6
+_LARGEST_BATCHED = 8 << 10
+_FULL_BATCH = 48 << 10
 
 
 class StreamTransport(asyncio.Transport):
@@ -49,6 +54,8 @@ class StreamTransport(asyncio.Transport):
         self._writer: asyncio.Task[None] | None = None
         self._backlog: deque[memoryview] = deque()
         self._backlog_size = 0
+        self._batch = bytearray()
+        self._burst_until = 0.0
         self._high_water, self._low_water = _HIGH_WATER, _HIGH_WATER // 4
         self._writing_paused = self._eof_written = self._eof_sent = False
 
@@ -86,6 +93,7 @@ class StreamTransport(asyncio.Transport):
     async def _read(self) -> None:
         while self.is_reading() and not self._eof_received:
             if self._unread is None:
+                self._flush_batch()
                 self._unread = memoryview(await self._conn.recv())
             else:
                 self._call(self._deliver, self._unread)
@@ -115,30 +123,37 @@ class StreamTransport(asyncio.Transport):
     # Writing
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        view = memoryview(data)
-        if self._closing or not view.nbytes:
+        if type(data) is not bytes:
+            data = _frozen(data)
+        if self._closing or not data:
             return
         if self._eof_written:
             raise RuntimeError("cannot call write() after write_eof()")
-        if view.nbytes > _LARGEST_AT_ONCE or not view.c_contiguous or not self._send_at_once(data):
-            unchangeable = type(view.obj) is bytes and view.c_contiguous
-            self._backlog.append(view.cast("B") if unchangeable else memoryview(view.tobytes()))
-            self._backlog_size += view.nbytes
-            self._start_writer()
-            self._pause_if_full()
+        if len(data) > _LARGEST_BATCHED:
+            self._flush_batch()
+            self._submit(data)
+        elif self._batch or time.monotonic() < self._burst_until:
+            if not self._batch:
+                self._loop.call_soon(self._flush_batch)
+            self._batch += data
+            if len(self._batch) + self._backlog_size > min(self._high_water, _FULL_BATCH):
+                self._flush_batch()
+        else:
+            self._submit(data)
 
     def can_write_eof(self) -> bool:
         return True
 
     def write_eof(self) -> None:
         if not (self._closing or self._eof_written):
+            self._flush_batch()
             self._eof_written = True
             self._eof_sent = self._send_at_once(b"")
             if not self._eof_sent:
                 self._start_writer()
 
     def get_write_buffer_size(self) -> int:
-        return self._backlog_size
+        return self._backlog_size + len(self._batch)
 
     def get_write_buffer_limits(self) -> tuple[int, int]:
         return self._low_water, self._high_water
@@ -152,13 +167,27 @@ class StreamTransport(asyncio.Transport):
         self._high_water, self._low_water = high, low
         self._pause_if_full()
 
+    def _flush_batch(self) -> None:
+        if self._batch:
+            batch, self._batch = self._batch, bytearray()
+            self._submit(batch)
+
+    def _submit(self, data: bytes | bytearray | memoryview) -> None:
+        if len(data) > _LARGEST_AT_ONCE or not self._send_at_once(data):
+            self._backlog.append(memoryview(data))
+            self._backlog_size += len(data)
+            self._start_writer()
+            self._pause_if_full()
+        self._burst_until = time.monotonic() + _BURST_GAP
+
     def _send_at_once(self, data: bytes | bytearray | memoryview) -> bool:
         """False if the writer must do it. That task also reports a connection that has ended."""
         if self._writer is None:
-            with suppress(RdmaError):
+            try:
                 _without_waiting(self._conn.send(data, timeout=0))
-                return True
-        return False
+            except RdmaError:
+                return False
+        return self._writer is None
 
     def _start_writer(self) -> None:
         if self._writer is None and not self._lost:
@@ -222,6 +251,7 @@ class StreamTransport(asyncio.Transport):
             return
         self._closing = self._lost = True
         self._backlog.clear()
+        self._batch.clear()
         self._backlog_size, self._unread = 0, None
         for task in self._reader, self._writer:
             if task:
@@ -263,6 +293,12 @@ class StreamTransport(asyncio.Transport):
             message = "a stream's protocol raised an exception"
             self._loop.call_exception_handler({"message": message, "exception": error, **where})
             self._force_close(error)
+
+
+def _frozen(data: bytes | bytearray | memoryview) -> bytes | memoryview:
+    """The same bytes, in a form that the caller cannot change after `write` has returned."""
+    view = memoryview(data)
+    return view.cast("B") if view and type(view.obj) is bytes and view.c_contiguous else bytes(view)
 
 
 def _without_waiting(call: Coroutine[Any, Any, None]) -> None:

@@ -230,13 +230,13 @@ class RdmaGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._member.run("all_to_all", steps, [output], opts)
 
     def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:
-        return self._member.mailbox.send(_only(tensors), self._checked_peer(rank), tag)
+        return self._member.send(_only(tensors), self._checked_peer(rank), tag)
 
     def recv(self, tensors: list[Tensor], rank: int, tag: int) -> Work:
-        return self._member.mailbox.receive(_only(tensors), self._checked_peer(rank), tag)
+        return self._member.receive(_only(tensors), self._checked_peer(rank), tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self._member.mailbox.receive(_only(tensors), None, tag)
+        return self._member.receive(_only(tensors), None, tag)
 
     # The names that these had before, which torch still binds.
     _allgather_base = all_gather_single
@@ -249,7 +249,7 @@ class RdmaGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._member.abort()
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._member.timeout = self._member.mailbox.timeout = timeout.total_seconds()
+        self._member.set_timeout(timeout.total_seconds())
 
     def get_group_store(self) -> Any:
         return self._store

@@ -80,9 +80,9 @@ class Mailbox:
                 connection.send(envelope + data if len(data) <= SMALL else envelope, self.timeout)
                 for segment in segments(data) if len(data) > SMALL else ():
                     connection.send(segment, self.timeout)
-            except RdmaError as error:
+            except Exception as error:
                 connection.abort()  # The peer may have half a tensor.
-                work.finish(self._closed or str(explain(error, self._names[peer], self.timeout)))
+                work.finish(self._closed or self._explain(error, peer))
             else:
                 work.finish()
 
@@ -222,4 +222,4 @@ class Mailbox:
     def _explain(self, error: Exception, peer: int) -> str:
         if isinstance(error, RdmaError):
             return str(explain(error, self._names[peer], self.timeout))
-        return f"cannot receive from {self._names[peer]}: {error!r}"
+        return f"cannot trade tensors with {self._names[peer]}: {error!r}"

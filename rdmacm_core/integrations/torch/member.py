@@ -26,8 +26,8 @@ class Member:
         except GroupError as error:
             raise dist.DistBackendError(f"rdmacm: {error}") from error
         self.peers = Peers(self._meshes[0], names, rank)
-        self.mailbox = Mailbox(self._meshes[1], names, timeout)
-        self.timeout = timeout
+        self._mailbox = Mailbox(self._meshes[1], names, timeout)
+        self._timeout = timeout
         self._name = names[rank]
         self._lane = Lane("rdmacm-torch")
         self._ended: str | None = None
@@ -40,8 +40,7 @@ class Member:
         self, call: str, steps: Callable[[Staging], None], result: list[Tensor], options: Any
     ) -> Work:
         """Take a collective's `steps` in its turn. `options` are torch's, or None to wait."""
-        if self._pid != os.getpid():
-            raise dist.DistBackendError("rdmacm: the group was inherited through fork")
+        self._check_process()
         work = Work(result)
         own_timeout = options.timeout.total_seconds() if options is not None else 0
 
@@ -49,7 +48,7 @@ class Member:
             failure = self._ended
             try:
                 if failure is None:
-                    self.peers.begin(call, own_timeout if own_timeout > 0 else self.timeout)
+                    self.peers.begin(call, own_timeout if own_timeout > 0 else self._timeout)
                     steps(staging := Staging())
                     staging.write_back()
             except GroupError as error:
@@ -64,15 +63,31 @@ class Member:
         self._lane.run(job, caller_waits=options is None or not options.asyncOp)
         return work
 
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
+        self._check_process()
+        return self._mailbox.send(tensor, peer, tag)
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
+        self._check_process()
+        return self._mailbox.receive(tensor, source, tag)
+
+    def set_timeout(self, timeout: float) -> None:
+        self._timeout = self._mailbox.timeout = timeout
+
     def leave(self) -> None:
         """Finish the calls that are under way, and close once the peers have what was sent."""
         self._lane.stop()
-        self.mailbox.finish_sending()
+        self._mailbox.finish_sending()
         self._end("the group has been destroyed", lambda connection: connection.close())
 
     def abort(self) -> None:
         """Fail the calls that are under way, here and on the ranks that wait for this one."""
         self._end("the group was aborted", lambda connection: connection.abort())
+
+    def _check_process(self) -> None:
+        """A child has none of the threads, so it would wait for them for ever."""
+        if self._pid != os.getpid():
+            raise dist.DistBackendError("rdmacm: the group was inherited through fork")
 
     def _fail(self, cause: str) -> str:
         if self._ended is None:
@@ -82,14 +97,14 @@ class Member:
 
     def _end(self, cause: str, close: Callable[[Any], None]) -> None:
         self._ended = self._ended or cause
-        self.mailbox.refuse(cause)
+        self._mailbox.refuse(cause)
         for mesh in self._meshes:
             for connection in mesh.values():
                 with suppress(RdmaError):  # A peer that lacks something raises for itself.
                     close(connection)
         self._lane.stop()
-        self.mailbox.finish_sending()
-        self.mailbox.join()
+        self._mailbox.finish_sending()
+        self._mailbox.join()
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
