@@ -107,7 +107,7 @@ static void release(struct soft_engine *engine)
 
     free(conn->unsent);
     free(conn->responses);
-    free(conn->stage);
+    free(conn->carry);
     free(conn->traced);
     free(conn);
 }
@@ -142,10 +142,9 @@ static int start(struct iwarp *conn, struct soft_qp *qp, int fd)
     const struct iwarp_terms *terms = &conn->terms;
 
     conn->responses = malloc((terms->ird + 1) * sizeof *conn->responses);
-    conn->stage = malloc(STAGE_SIZE);
     if (conn->flow.address_size)
         conn->traced = malloc(LARGEST_FPDU);
-    if (!conn->responses || !conn->stage)
+    if (!conn->responses)
         return ENOMEM;
     int error = soft->engine_watch(&conn->base, fd);
     if (error)
@@ -166,7 +165,7 @@ int iwarp_start(void *qp, int fd, const struct iwarp_terms *terms, const struct 
     struct iwarp *conn = enter(qp);
     int error = EINVAL;
 
-    if (!conn->ending && !conn->responses && !conn->stage) {
+    if (!conn->ending && !conn->responses) {
         conn->terms = *terms;
         if (flow)
             conn->flow = *flow;

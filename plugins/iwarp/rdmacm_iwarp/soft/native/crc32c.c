@@ -41,6 +41,16 @@ static uint32_t by_tables(uint32_t crc, const void *data, size_t size)
     return crc;
 }
 
+/* A few lines are enough to set the processor's own prefetching going. */
+static uint32_t by_any_before(uint32_t crc, const void *data, size_t size, const void *next)
+{
+    for (size_t at = 0; at < smaller(size, 4 * CACHE_LINE); at += CACHE_LINE)
+        __builtin_prefetch((const char *)next + at);
+    return crc32c(crc, data, size);
+}
+
+uint32_t (*crc32c_before)(uint32_t, const void *, size_t, const void *) = by_any_before;
+
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -108,7 +118,7 @@ __attribute__((target("sse4.2,pclmul"))) static uint32_t by_folding(uint32_t crc
 }
 
 __attribute__((target("sse4.2,avx512f,vpclmulqdq"))) static uint32_t
-by_wide_folding(uint32_t crc, const void *data, size_t size)
+by_wide_folding_before(uint32_t crc, const void *data, size_t size, const void *next)
 {
     const __m512i *at = data;
     __m512i lanes[4], folded[4];
@@ -116,21 +126,35 @@ by_wide_folding(uint32_t crc, const void *data, size_t size)
     if (size < 4 * sizeof lanes)
         return by_instruction(crc, data, size);
     const __m512i by = _mm512_broadcast_i32x4(fold_256_bytes);
+    const char *ahead = (const char *)data + smaller(size, PREFETCH),
+               *end = (const char *)data + size;
 #pragma GCC unroll 4
     for (int i = 0; i < 4; i++)
         lanes[i] = _mm512_loadu_si512(at++);
     lanes[0] ^= _mm512_zextsi128_si512(_mm_cvtsi32_si128(crc));
-    for (size -= sizeof lanes; size >= sizeof lanes; size -= sizeof lanes)
+    for (size -= sizeof lanes; size >= sizeof lanes; size -= sizeof lanes) {
+        if (end && ahead >= end) {
+            ahead = next;
+            end = NULL;
+        }
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; i++) {
-            __builtin_prefetch((const char *)at + PREFETCH);
+        for (int i = 0; i < 4; i++, ahead += CACHE_LINE) {
+            __builtin_prefetch(ahead);
             lanes[i] = _mm512_clmulepi64_epi128(lanes[i], by, 0x00) ^
                        _mm512_clmulepi64_epi128(lanes[i], by, 0x11) ^ _mm512_loadu_si512(at++);
         }
+    }
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 4; i++) {
+        __builtin_prefetch(ahead + i * CACHE_LINE);
         folded[i] = lanes[i];
+    }
     return by_instruction(by_instruction(0, folded, sizeof folded), at, size);
+}
+
+static uint32_t by_wide_folding(uint32_t crc, const void *data, size_t size)
+{
+    return by_wide_folding_before(crc, data, size, data);
 }
 
 static void add_hardware_methods(void)
@@ -142,8 +166,10 @@ static void add_hardware_methods(void)
     methods[method_count++] = by_instruction;
     if (__builtin_cpu_supports("pclmul"))
         methods[method_count++] = by_folding;
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq"))
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
         methods[method_count++] = by_wide_folding;
+        crc32c_before = by_wide_folding_before;
+    }
 }
 
 #elif defined(__aarch64__)

@@ -25,7 +25,7 @@ enum {
     UNTAGGED_HEADER = 2 + 18,
     READ_REQUEST_SIZE = 28,
     LARGEST_FPDU = 2 + 65535 + 3 + 4,
-    STAGE_SIZE = 32768,
+    CACHE_LINE = 64,
 };
 
 enum { DDP_TAGGED = 0x80, DDP_LAST = 0x40, DDP_VERSION = 0x01, RDMAP_VERSION = 0x40 };
@@ -74,6 +74,7 @@ enum fault {
 struct read_request {
     uint64_t sink_offset, source_offset;
     uint32_t sink_stag, source_stag, size;
+    void *source; /* where it was on arrival: only for prefetching */
 };
 
 /* How far sending has got. A copy is kept for each frame of a batch, to fall back to. */
@@ -112,8 +113,12 @@ struct iwarp {
 
     struct segment segment;
     uint32_t send_msn, read_msn, send_offset, response_offset;
+    bool holds_domain;
+
+    /* The stage is the thread's. Between calls, what is left of it waits in the carry. */
     uint32_t staged_at, staged_end;
-    uint8_t *stage;
+    uint32_t read_size; /* beyond the shortest */
+    uint8_t *stage, *carry;
 
     struct iwarp_flow flow;
     uint8_t *traced; /* the FPDU now arriving, when tracing */
@@ -124,6 +129,9 @@ extern const struct soft_api *soft;
 
 /* Start with ~0, and invert the result. */
 extern uint32_t (*crc32c)(uint32_t crc, const void *data, size_t size);
+/* The same, while it prefetches what the caller touches next. Scattered blocks are seldom in the
+ * cache, and fetching one takes longer than its CRC. next need not be valid. */
+extern uint32_t (*crc32c_before)(uint32_t crc, const void *data, size_t size, const void *next);
 void crc32c_init(void);
 
 bool iwarp_receive(struct iwarp *conn);
@@ -136,11 +144,26 @@ void iwarp_end(struct iwarp *conn, enum iwarp_ending ending, uint32_t detail);
 
 enum fault segment_check(struct iwarp *conn);
 enum fault segment_map(struct iwarp *conn, struct iovec *pieces, int *count);
+const void *segment_guess_place(struct iwarp *conn, const uint8_t *fpdu, const uint8_t *before);
 enum fault segment_finish(struct iwarp *conn);
 enum fault segment_control(struct iwarp *conn, const uint8_t *body);
 
 void iwarp_trace_sent(struct iwarp *conn, const struct iovec *pieces, int count);
 void iwarp_trace_received(struct iwarp *conn, const struct iovec *pieces, size_t size);
+
+/* Releasing the domain waits for every store to land, so a run of frames shares one hold. */
+static inline void hold_domain(struct iwarp *conn, bool hold)
+{
+    if (hold != conn->holds_domain)
+        (hold ? soft->pd_hold : soft->pd_release)(conn->qp->pd);
+    conn->holds_domain = hold;
+}
+
+/* Only for prefetching: nothing has checked it. */
+static inline void *first_byte(const struct soft_wr *wr)
+{
+    return wr->num_sge ? (void *)(uintptr_t)wr->sge->address : NULL;
+}
 
 static inline size_t smaller(size_t a, size_t b)
 {

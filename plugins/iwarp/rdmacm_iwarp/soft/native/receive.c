@@ -6,10 +6,15 @@
 #include "iwarp.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 
 enum {
-    STAGED_WHOLE = 8192,          /* FPDUs up to this size wait in the stage until they are whole */
+    STAGED_WHOLE = 8192,   /* FPDUs up to this size wait in the stage until they are whole */
+    PAST_A_PAYLOAD = 2048, /* enough for a short last frame and the header after it */
+    WORTH_PREFETCHING = 512,
+    SHORTEST_READ = STAGED_WHOLE,
+    LONGEST_READ = 128 * 1024,
     BYTES_PER_CALL = 2048 * 1024, /* then others get a turn at the lock */
 };
 
@@ -18,14 +23,16 @@ static uint32_t staged(const struct iwarp *conn)
     return conn->staged_end - conn->staged_at;
 }
 
-static bool crc_matches(const struct iwarp *conn, uint32_t crc, const uint8_t *rest, uint32_t size)
+static bool crc_matches(const struct iwarp *conn, uint32_t crc, const uint8_t *rest, uint32_t size,
+                        const void *next)
 {
     uint32_t sent;
 
     if (!conn->terms.crc)
         return true;
     memcpy(&sent, rest + size, 4);
-    return le32toh(sent) == ~crc32c(crc, rest, size);
+    return le32toh(sent) ==
+           ~(next ? crc32c_before(crc, rest, size, next) : crc32c(crc, rest, size));
 }
 
 /* Copy as much of the active segment's payload as the stage has. */
@@ -37,7 +44,7 @@ static enum fault place_staged(struct iwarp *conn, bool sum)
 
     if (segment->placed == segment->size || !staged(conn))
         return NO_FAULT;
-    soft->pd_hold(conn->qp->pd);
+    hold_domain(conn, true);
     enum fault fault = segment_map(conn, pieces, &count);
     for (int i = 0; !fault && i < count; i++) {
         size_t size = smaller(pieces[i].iov_len, staged(conn));
@@ -48,7 +55,6 @@ static enum fault place_staged(struct iwarp *conn, bool sum)
         conn->staged_at += size;
         segment->placed += size;
     }
-    soft->pd_release(conn->qp->pd);
     return fault;
 }
 
@@ -56,6 +62,8 @@ static enum fault begin_segment(struct iwarp *conn, const uint8_t *fpdu)
 {
     uint32_t size = header_size(fpdu);
 
+    if (fpdu_size(fpdu) > 2 * STAGED_WHOLE)
+        conn->read_size = 0;
     conn->segment = (struct segment){.size = 2 + get16(fpdu) - size};
     memcpy(conn->segment.header, fpdu, size);
     conn->staged_at += size;
@@ -71,8 +79,13 @@ static bool is_control(const uint8_t *fpdu)
 static void take_whole(struct iwarp *conn, const uint8_t *fpdu)
 {
     uint32_t size = fpdu_size(fpdu), next = conn->staged_at + size;
+    const void *next_place = NULL;
 
-    if (!crc_matches(conn, ~0u, fpdu, size - 4)) {
+    if (size >= WORTH_PREFETCHING && next + TAGGED_HEADER <= conn->staged_end) {
+        hold_domain(conn, true);
+        next_place = segment_guess_place(conn, conn->stage + next, fpdu);
+    }
+    if (!crc_matches(conn, ~0u, fpdu, size - 4, next_place)) {
         iwarp_terminate(conn, FAULT_CRC, NULL);
         return;
     }
@@ -120,7 +133,7 @@ static bool continue_frame(struct iwarp *conn)
         iwarp_terminate(conn, fault, segment->header);
     } else if (segment->placed < segment->size || staged(conn) < padding + 4) {
         return false;
-    } else if (!crc_matches(conn, segment->crc, conn->stage + conn->staged_at, padding)) {
+    } else if (!crc_matches(conn, segment->crc, conn->stage + conn->staged_at, padding, NULL)) {
         iwarp_terminate(conn, FAULT_CRC, NULL);
     } else {
         conn->staged_at += padding + 4;
@@ -155,12 +168,9 @@ static ssize_t read_more(struct iwarp *conn, bool *drained, enum fault *fault)
     memmove(conn->stage, conn->stage + conn->staged_at, staged(conn));
     conn->staged_end = staged(conn);
     conn->staged_at = 0;
-    size_t room = STAGE_SIZE - conn->staged_end;
+    size_t room = direct ? PAST_A_PAYLOAD : SHORTEST_READ + conn->read_size;
     if (direct) {
-        /* More of the message follows, which should go to its own place too. */
-        if (!(segment->header[2] & DDP_LAST))
-            room = padding_of(segment->header) + 4 + UNTAGGED_HEADER;
-        soft->pd_hold(conn->qp->pd);
+        hold_domain(conn, true);
         *fault = segment_map(conn, pieces, &count);
     }
     if (!*fault) {
@@ -177,20 +187,51 @@ static ssize_t read_more(struct iwarp *conn, bool *drained, enum fault *fault)
         note_placed(conn, pieces, smaller(size, direct));
         conn->staged_end += size - smaller(size, direct);
     }
-    if (direct)
-        soft->pd_release(conn->qp->pd);
     *drained = size < (ssize_t)(direct + room);
+    /* Small frames are best read many at once, but a large one's bytes would be copied twice. */
+    if (!direct && !*drained)
+        conn->read_size = smaller(4 * room, LONGEST_READ) - SHORTEST_READ;
     return size;
+}
+
+static void take_up_carry(struct iwarp *conn)
+{
+    static _Thread_local uint8_t stage[STAGED_WHOLE + LONGEST_READ];
+
+    conn->stage = stage;
+    if (conn->carry)
+        memcpy(stage, conn->carry, staged(conn));
+    free(conn->carry);
+    conn->carry = NULL;
+}
+
+static void put_down_carry(struct iwarp *conn)
+{
+    conn->staged_end = conn->fd >= 0 ? staged(conn) : 0;
+    if (conn->staged_end && (conn->carry = malloc(conn->staged_end)))
+        memcpy(conn->carry, conn->stage + conn->staged_at, conn->staged_end);
+    else if (conn->staged_end)
+        iwarp_end(conn, ENDED_SOCKET_ERROR, ENOMEM);
+    conn->staged_at = 0;
+}
+
+/* Whether enough READs have been answered to be worth replacing, before the peer runs dry. */
+static bool should_ask_for_more(const struct iwarp *conn, uint32_t answered_before)
+{
+    return conn->sent.request < conn->qp->sq.tail &&
+           conn->reads_answered - answered_before > conn->terms.ord / 4;
 }
 
 bool iwarp_receive(struct iwarp *conn)
 {
     bool drained = false;
     size_t total = 0;
-    uint32_t msn = conn->send_msn;
+    uint32_t msn = conn->send_msn, answered = conn->reads_answered;
 
+    take_up_carry(conn);
     /* Stop at a SEND, which may tell its receiver of a better place for what follows. */
-    while (conn->fd >= 0 && !drained && total < BYTES_PER_CALL && conn->send_msn == msn) {
+    while (conn->fd >= 0 && !drained && total < BYTES_PER_CALL && conn->send_msn == msn &&
+           !should_ask_for_more(conn, answered)) {
         enum fault fault = NO_FAULT;
         ssize_t size = read_more(conn, &drained, &fault);
 
@@ -206,6 +247,9 @@ bool iwarp_receive(struct iwarp *conn)
         total += size > 0 ? size : 1;
         while (conn->fd >= 0 && (conn->segment.active ? continue_frame : start_frame)(conn))
             ;
+        hold_domain(conn, false);
     }
+    hold_domain(conn, false);
+    put_down_carry(conn);
     return total > 0;
 }

@@ -22,6 +22,7 @@ static enum fault deliver(struct iwarp *conn, const uint8_t *header)
     if (opcode == RDMAP_SEND_INVALIDATE || opcode == RDMAP_SEND_SOLICITED_INVALIDATE) {
         wc.flags |= SOFT_WC_WITH_INV;
         wc.imm_data = get32(header + 4);
+        hold_domain(conn, false);
         if (soft->invalidate(conn->qp, wc.imm_data))
             return FAULT_CANNOT_INVALIDATE;
     }
@@ -152,6 +153,23 @@ enum fault segment_map(struct iwarp *conn, struct iovec *pieces, int *count)
     return FAULT_LOCAL;
 }
 
+/* For prefetching: where an FPDU that nothing has verified would go, after the one before it, or
+ * NULL. The domain is held. */
+const void *segment_guess_place(struct iwarp *conn, const uint8_t *fpdu, const uint8_t *before)
+{
+    const struct soft_queue *queue = &conn->qp->sq;
+    void *place;
+
+    if (opcode_of(fpdu) == RDMAP_WRITE &&
+        !soft->resolve_remote(conn->qp, get32(fpdu + 4), get64(fpdu + 8), 1, SOFT_REMOTE_WRITE,
+                              &place))
+        return place;
+    if (opcode_of(fpdu) == RDMAP_READ_RESPONSE && before[2] & DDP_LAST &&
+        queue->head + 1 < queue->tail)
+        return first_byte(soft_queue_at(queue, queue->head + 1));
+    return NULL;
+}
+
 static void finish_response(struct iwarp *conn)
 {
     if (!conn->awaits_ready_read)
@@ -192,18 +210,16 @@ enum fault segment_finish(struct iwarp *conn)
 static enum fault queue_response(struct iwarp *conn, const uint8_t *body)
 {
     static const enum fault faults[] = {NO_FAULT, FAULT_INVALID_STAG, FAULT_BOUNDS, FAULT_ACCESS};
-    struct read_request read = {get64(body + 4), get64(body + 20), get32(body), get32(body + 16),
-                                get32(body + 12)};
+    struct read_request read = {get64(body + 4),  get64(body + 20), get32(body),
+                                get32(body + 16), get32(body + 12), NULL};
     uint32_t ird = conn->terms.ird;
-    void *memory;
 
     /* The ready-to-receive READ is allowed even with an IRD of zero. */
     if (conn->responses_queued - conn->sent.response >= (ird || read.size ? ird : 1))
         return FAULT_NO_BUFFER;
-    soft->pd_hold(conn->qp->pd);
+    hold_domain(conn, true);
     enum soft_fault fault = soft->resolve_remote(conn->qp, read.source_stag, read.source_offset,
-                                                 read.size, SOFT_REMOTE_READ, &memory);
-    soft->pd_release(conn->qp->pd);
+                                                 read.size, SOFT_REMOTE_READ, &read.source);
     if (!fault) {
         conn->responses[conn->responses_queued++ % (ird + 1)] = read;
         conn->read_msn++;

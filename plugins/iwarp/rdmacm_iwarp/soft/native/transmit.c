@@ -13,6 +13,7 @@
 
 enum {
     BATCH_BYTES = 384 * 1024,
+    BATCH_COPIES = 120 * 1024, /* so that the scratch stays in the cache */
     BATCH_FRAMES = 192,
     BATCH_PIECES = 512,
     BATCHES_PER_CALL = 16, /* then others get a turn at the lock */
@@ -28,7 +29,7 @@ struct batch {
         struct cursor after;
     } frames[BATCH_FRAMES];
     struct iovec pieces[BATCH_PIECES];
-    uint8_t scratch[BATCH_BYTES + LARGEST_FPDU];
+    uint8_t scratch[BATCH_COPIES + LARGEST_FPDU];
 };
 
 static void add_piece(struct batch *batch, void *start, size_t size)
@@ -77,6 +78,22 @@ static void set_untagged(uint8_t *header, enum ddp_queue queue, uint32_t msn, ui
     put32(header + 16, offset);
 }
 
+/* A guess at the bytes that will be sent after these, for prefetching. */
+static const void *next_source(struct iwarp *conn, const struct batch *batch,
+                               const struct iovec *piece)
+{
+    const struct cursor *at = &batch->cursor;
+    void *next = NULL;
+
+    if (at->offset)
+        return (char *)piece->iov_base + piece->iov_len;
+    if (at->responding && at->response < conn->responses_queued)
+        next = conn->responses[at->response % (conn->terms.ird + 1)].source;
+    else if (at->request < conn->qp->sq.tail)
+        next = first_byte(soft_queue_at(&conn->qp->sq, at->request));
+    return next ? next : piece->iov_base;
+}
+
 /* Add the payload and the trailer. The cursor has moved past the frame already. */
 static void finish_frame(struct iwarp *conn, struct batch *batch, const uint8_t *header,
                          const struct iovec *payload, int count, bool copy)
@@ -91,8 +108,12 @@ static void finish_frame(struct iwarp *conn, struct batch *batch, const uint8_t 
             start = memcpy(add_scratch(batch, piece->iov_len), start, piece->iov_len);
         else
             add_piece(batch, start, piece->iov_len);
-        if (conn->terms.crc)
+        if (conn->terms.crc && piece->iov_len < COPY_BELOW)
             crc = crc32c(crc, start, piece->iov_len);
+        else if (conn->terms.crc)
+            crc =
+                crc32c_before(crc, start, piece->iov_len,
+                              i + 1 < count ? piece[1].iov_base : next_source(conn, batch, piece));
     }
     uint32_t padding = padding_of(header);
     uint8_t *trailer = memset(add_scratch(batch, padding + 4), 0, padding + 4);
@@ -240,7 +261,7 @@ static enum fault fill(struct iwarp *conn, struct batch *batch)
     enum fault fault = NO_FAULT;
 
     while (!fault && has_work(conn, at) && batch->size + conn->largest_segment <= BATCH_BYTES &&
-           batch->frame_count < BATCH_FRAMES &&
+           batch->frame_count < BATCH_FRAMES && batch->scratch_used < BATCH_COPIES &&
            batch->piece_count + SOFT_MAX_SGE + 2 <= BATCH_PIECES) {
         bool responds = at->offset ? at->responding
                                    : at->response < conn->responses_queued &&
