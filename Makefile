@@ -47,6 +47,7 @@ soak: $(VENV)/.built $(VENV)/.extra-test
 bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
 	$(BIN)/python bench/compare.py --plot docs/speed.png $(ARGS)
 	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/iwarp_qp.py
 	$(BIN)/python bench/lossy_link.py
 	$(BIN)/python bench/lossy_link.py --message 16 --mtus 1500
 	$(BIN)/python bench/dask_transfer.py

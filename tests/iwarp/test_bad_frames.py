@@ -68,6 +68,12 @@ BAD = {
     "send at a wrong offset": (lambda v: untagged(SEND, 0, 1, b"x", offset=4), 0x1204),
     "send on a wrong queue": (lambda v: untagged(SEND, 1, 1, b"x"), 0x1201),
     "send that invalidates": (lambda v: untagged(wire.SEND_INVALIDATE, 0, 1), 0x0209),
+    "send that invalidates a region": (
+        lambda v: untagged(wire.SEND_SOLICITED_INVALIDATE, 0, 1, stag=v.writable.rkey),
+        0x0209,
+    ),
+    "immediate data of RFC 7306": (lambda v: untagged(8, 0, 1, bytes(8)), 0x0206),
+    "atomic of RFC 7306": (lambda v: untagged(10, 1, 1, bytes(52)), 0x0206),
     "response to no read": (
         lambda v: tagged(READ_RESPONSE, v.sink.rkey, v.sink.address, b"x"),
         0x0206,

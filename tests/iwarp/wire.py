@@ -6,6 +6,7 @@ import struct
 from tests.support.pcap import CAPTURES, read_frames
 
 WRITE, READ_REQUEST, READ_RESPONSE, SEND, SEND_INVALIDATE, TERMINATE = 0, 1, 2, 3, 4, 7
+SEND_SOLICITED, SEND_SOLICITED_INVALIDATE = 5, 6
 PATIENCE = 20
 
 
@@ -35,8 +36,8 @@ def tagged(opcode, stag, offset, payload=b"", last=True):
     return fpdu(struct.pack("!BBIQ", 0x81 | last << 6, 0x40 | opcode, stag, offset) + payload)
 
 
-def untagged(opcode, queue, msn, payload=b"", offset=0, last=True, ddp=0x01, rdmap=0x40):
-    header = struct.pack("!BBIIII", ddp | last << 6, rdmap | opcode, 0, queue, msn, offset)
+def untagged(opcode, queue, msn, payload=b"", offset=0, last=True, ddp=0x01, rdmap=0x40, stag=0):
+    header = struct.pack("!BBIIII", ddp | last << 6, rdmap | opcode, stag, queue, msn, offset)
     return fpdu(header + payload)
 
 

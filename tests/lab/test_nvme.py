@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.lab.harness import IWARP, PYTHON
+from tests.lab.harness import IWARP, PYTHON, ROCE
 
 SIZE = 16 << 20
 NQN = "nqn.2026-01.org.example:rdmacm"
@@ -27,7 +27,7 @@ def shell(lab):
     run(f"nvme disconnect-all; cd {TRACING}; echo 0 > events/enable; echo > kprobe_events")
 
 
-@pytest.mark.parametrize("link", [IWARP], ids=lambda link: link.transport)
+@pytest.mark.parametrize("link", [ROCE, IWARP], ids=lambda link: link.transport)
 def test_linux_writes_resets_and_reads_back(lab, shell, link, tmp_path):
     disk, source = tmp_path / "disk", tmp_path / "source"
     disk.write_bytes(bytes(2 * SIZE))
