@@ -117,6 +117,7 @@ bool ib_adapter_progress(struct soft_engine *engine, bool woken)
     if (!adapter->link)
         return false;
     adapter->now = adapter->core->now();
+    ib_responder_release_ack(adapter);
     bool worked = adapter->link->ops->receive(adapter->link, woken);
     if (adapter->timer_at && adapter->timer_at <= adapter->now) {
         run_timers(adapter);
@@ -137,6 +138,7 @@ static void transmit(struct soft_engine *engine, struct soft_qp *core_qp)
         ib_unreliable_send(qp);
     else
         ib_requester_send(qp);
+    ib_responder_replied(qp);
     flush(adapter);
 }
 
@@ -169,7 +171,7 @@ static const struct soft_engine_ops ops = {ib_adapter_progress, transmit, stop, 
 const struct ib_engine_api *ib_engine_api(void)
 {
     static const struct ib_engine_api api = {
-        IB_LINK_ABI_VERSION, ib_deliver, ib_returned, ib_icrc, ib_icrc_solve,
+        IB_LINK_ABI_VERSION, ib_deliver, ib_returned, ib_icrc, ib_icrc_solve, ib_icrc_gather,
     };
     return &api;
 }

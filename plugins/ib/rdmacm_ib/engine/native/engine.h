@@ -15,8 +15,10 @@
 #define BURST 64      /* packets that no window holds back, so that other QPs get a turn */
 #define MAX_MADS 4096
 #define QP_BUCKETS 1024
-#define MAX_ANSWERS (2 * MAX_READS)   /* half of them for requests that are repeated */
-#define SPAN 2048                     /* PSNs between the oldest unacknowledged and the newest */
+#define MAX_ANSWERS (2 * MAX_READS) /* half of them for requests that are repeated */
+#define SPAN 2048                   /* PSNs between the oldest unacknowledged and the newest */
+/* With a shorter timeout than this there is no time for an ACK to be put off. */
+#define PATIENT_TIMEOUT (100 * MILLISECOND)
 #define LOSS_MEMORY 1024              /* packets for which a loss is remembered */
 #define TIMER_GRAIN (MILLISECOND / 4) /* deadlines this close share one pass over the QPs */
 
@@ -107,6 +109,8 @@ struct responder {
     uint8_t owed;  /* the syndrome to send once the answers are out, or 0 */
     bool refusing; /* a NAK for the expected PSN is owed or out */
     uint64_t ack_at, paced_until;
+    uint64_t message_at; /* when the last one ended, until we reply */
+    uint32_t quick_replies;
     uint8_t last_word; /* the NAK that ended the QP, or 0 */
     uint32_t last_word_psn;
 
@@ -171,6 +175,7 @@ struct ib_adapter {
     uint32_t last_number;
     LIST_HEAD(, ib_qp) buckets[QP_BUCKETS], timed, members;
     struct ib_qp *deferred; /* QPs with something to send when this batch of packets is through */
+    struct ib_qp *replier;  /* holds back an ACK, to go with its user's reply */
     size_t early_bytes;     /* in all reorder buffers */
     uint32_t fetching;      /* QPs that await the data of a READ */
 
@@ -187,6 +192,11 @@ static inline uint64_t earlier(uint64_t a, uint64_t b)
 static inline uint32_t packets_in(const struct ib_qp *qp, uint32_t length)
 {
     return length ? (length - 1) / qp->mtu + 1 : 1;
+}
+
+static inline bool acks_may_wait(const struct ib_qp *qp)
+{
+    return !qp->route.timeout || qp->route.timeout >= PATIENT_TIMEOUT;
 }
 
 static inline void drop(struct ib_adapter *adapter, enum ib_counter reason)
@@ -339,6 +349,8 @@ uint64_t ib_unreliable_tick(struct ib_qp *qp);
 void ib_responder_receive(struct ib_qp *qp, const struct ib_packet *packet);
 void ib_responder_repeat_last_word(struct ib_qp *qp, const struct ib_packet *packet);
 void ib_responder_acknowledge(struct ib_qp *qp);
+void ib_responder_replied(struct ib_qp *qp);
+void ib_responder_release_ack(struct ib_adapter *adapter);
 void ib_responder_flush(struct ib_qp *qp);
 uint64_t ib_responder_tick(struct ib_qp *qp);
 
@@ -357,6 +369,8 @@ void ib_mad_returned(struct ib_adapter *adapter, const struct ib_path *path, con
 
 /* crc.c */
 uint32_t ib_icrc(const uint8_t *masked, size_t masked_length, const uint8_t *bytes, size_t length);
+uint32_t ib_icrc_gather(const uint8_t *masked, size_t masked_length, const struct iovec *pieces,
+                        int count, uint8_t *to);
 uint32_t ib_icrc_solve(uint32_t difference, size_t distance);
 
 #endif

@@ -40,7 +40,7 @@ struct ib_arrival {
 struct ib_link_ops {
     /* Hand the descriptors to ib_link_watch. Returns 0 or an errno. */
     int (*start)(struct ib_link *link);
-    /* Queue a packet, which may be lost. The link copies it before it computes a CRC, since the
+    /* Queue a packet, which may be lost. The link computes its CRC over a copy, since the
      * owner of memory that a peer reads is free to change it meanwhile. */
     void (*send)(struct ib_link *link, const struct ib_path *path, const struct iovec *pieces,
                  int count, size_t length);
@@ -73,12 +73,16 @@ struct ib_engine_api {
     /* No adapter is at the end of this path. The bytes are the start of what was sent. */
     void (*returned)(struct ib_adapter *adapter, const struct ib_path *path, const uint8_t *bytes,
                      size_t length);
-    /* The ICRC of the link's own headers, already masked, and then of a packet from its BTH on. */
+    /* The ICRC of the link's own headers (up to 56 bytes, already masked), and then of a packet
+     * from its BTH on. */
     uint32_t (*icrc)(const uint8_t *masked, size_t masked_length, const uint8_t *bytes,
                      size_t length);
     /* The four bytes, little-endian, whose change altered an ICRC by `difference`, given that
      * they begin `distance` bytes before its end. */
     uint32_t (*icrc_solve)(uint32_t difference, size_t distance);
+    /* As icrc, in one pass with copying the packet together. The first piece has the whole BTH. */
+    uint32_t (*icrc_gather)(const uint8_t *masked, size_t masked_length, const struct iovec *pieces,
+                            int count, uint8_t *to);
 };
 
 static inline int ib_link_watch(struct ib_link *link, int fd, uint32_t events)

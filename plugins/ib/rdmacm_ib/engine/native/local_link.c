@@ -25,9 +25,8 @@ static size_t frame_size(const uint8_t *frame)
 }
 
 /* The ICRC leaves out what a switch may change, and with a GRH also what a router may. */
-static uint32_t frame_icrc(const uint8_t *frame, size_t size)
+static void mask_routing(uint8_t *masked, const uint8_t *frame)
 {
-    uint8_t masked[LRH_SIZE + IB_GRH_SIZE];
     size_t routing = routing_size(frame);
     memcpy(masked, frame, routing);
     masked[0] |= 0xf0;
@@ -36,6 +35,13 @@ static uint32_t frame_icrc(const uint8_t *frame, size_t size)
         put_be(masked + LRH_SIZE, 4, get_be(frame + LRH_SIZE, 4) | 0x0fffffff);
         masked[LRH_SIZE + 7] = 0xff;
     }
+}
+
+static uint32_t frame_icrc(const uint8_t *frame, size_t size)
+{
+    uint8_t masked[LRH_SIZE + IB_GRH_SIZE];
+    size_t routing = routing_size(frame);
+    mask_routing(masked, frame);
     return ib_icrc(masked, routing, frame + routing, size - routing - TRAILER_SIZE);
 }
 
@@ -85,8 +91,10 @@ size_t ib_local_link_frame(uint8_t *frame, const struct ib_port *port, const str
         memcpy(grh + 8, port->gid, 16);
         memcpy(grh + 24, path->gid, 16);
     }
-    ib_gather(frame + routing, pieces, count);
-    put_le(frame + size - TRAILER_SIZE, IB_ICRC_SIZE, frame_icrc(frame, size));
+    uint8_t masked[LRH_SIZE + IB_GRH_SIZE];
+    mask_routing(masked, frame);
+    put_le(frame + size - TRAILER_SIZE, IB_ICRC_SIZE,
+           ib_icrc_gather(masked, routing, pieces, count, frame + routing));
     put_le(frame + size - VCRC_SIZE, VCRC_SIZE, ib_crc(IB_VCRC, 0, frame, size - VCRC_SIZE));
     return size;
 }

@@ -69,6 +69,8 @@ void ib_qp_let_go(struct ib_qp *qp)
     ib_reorder_clear(qp, &qp->requester.early);
     ib_reorder_clear(qp, &qp->responder.early);
     ib_requester_set_fetching(qp, false);
+    if (qp->adapter->replier == qp)
+        qp->adapter->replier = NULL;
 }
 
 static void reset(struct ib_qp *qp)

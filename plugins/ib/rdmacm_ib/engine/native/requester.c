@@ -7,8 +7,6 @@
 #include "engine.h"
 
 #define MAX_READ_CHUNK 60
-/* With a shorter timeout than this there is no time to wait for an ACK that we did not ask for. */
-#define PATIENT_TIMEOUT (100 * MILLISECOND)
 
 void ib_requester_start(struct ib_qp *qp, uint32_t psn)
 {
@@ -92,8 +90,7 @@ static bool needs_ack(const struct ib_qp *qp, const struct soft_wr *wr, bool las
     if (r->probing || r->next - r->asked_psn >= window / 4 || in_flight(r) + 1 >= window)
         return true;
     return last && (wr->flags & SOFT_SIGNALED || r->asking_for ||
-                    r->index - r->asked_index >= qp->core->sq.capacity / 4 ||
-                    (qp->route.timeout && qp->route.timeout < PATIENT_TIMEOUT));
+                    r->index - r->asked_index >= qp->core->sq.capacity / 4 || !acks_may_wait(qp));
 }
 
 static uint8_t opcode_for(const struct soft_wr *wr, bool first, bool last)

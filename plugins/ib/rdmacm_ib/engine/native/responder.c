@@ -1,13 +1,18 @@
 /* The RC responder: it executes requests in order, once each, and answers in the same order.
  *
  * Packets that ask for an ACK share one at the end of their batch, and the others one after
- * ACK_DELAY. A request that we cannot serve always gets a NAK, and gets it again if it is repeated.
+ * ACK_DELAY. But where the user has been answering each message at once, its ACK waits for that
+ * reply, or for the user's next poll, and so needs no system call of its own.
+ *
+ * A request that we cannot serve always gets a NAK, and gets it again if it is repeated.
  */
 #include <stdlib.h>
 
 #include "engine.h"
 
 #define ACK_DELAY (4 * MILLISECOND)
+#define QUICK_REPLY 200000
+#define HABIT 16 /* quick replies in a row, after which the next is counted on */
 
 static void send_syndrome(struct ib_qp *qp, uint8_t syndrome, uint32_t psn)
 {
@@ -43,6 +48,37 @@ void ib_responder_acknowledge(struct ib_qp *qp)
     if (!qp->responder.owed)
         qp->responder.owed = ACK_WITHOUT_CREDITS;
     ib_defer(qp);
+}
+
+/* A message has ended. */
+static bool expects_reply(struct ib_qp *qp)
+{
+    struct responder *r = &qp->responder;
+    if (r->message_at)
+        r->quick_replies = 0;
+    r->message_at = qp->adapter->now;
+    return r->quick_replies == HABIT && acks_may_wait(qp);
+}
+
+void ib_responder_release_ack(struct ib_adapter *adapter)
+{
+    if (adapter->replier && adapter->replier->responder.ack_at)
+        ib_responder_acknowledge(adapter->replier);
+    adapter->replier = NULL;
+}
+
+void ib_responder_replied(struct ib_qp *qp)
+{
+    struct responder *r = &qp->responder;
+    if (!r->message_at)
+        return;
+    bool quick = qp->adapter->now - r->message_at < QUICK_REPLY;
+    r->quick_replies = quick ? LESSER(r->quick_replies + 1, HABIT) : 0;
+    r->message_at = 0;
+    /* An ACK that would soon go unasked may as well go now. */
+    if (r->ack_at && r->ack_at < qp->adapter->now + ACK_DELAY / 2)
+        ib_responder_acknowledge(qp);
+    ib_responder_release_ack(qp->adapter);
 }
 
 void ib_responder_repeat_last_word(struct ib_qp *qp, const struct ib_packet *packet)
@@ -217,7 +253,10 @@ static void execute(struct ib_qp *qp, const struct ib_packet *packet, unsigned t
         return;
     r->expected++;
     r->msn += !!(traits & IS_LAST);
-    if (packet->ack_request)
+    bool reply_due = traits & IS_SEND && traits & IS_LAST && expects_reply(qp);
+    if (packet->ack_request && reply_due && !qp->adapter->replier)
+        qp->adapter->replier = qp;
+    if (packet->ack_request && !(reply_due && qp->adapter->replier == qp))
         ib_responder_acknowledge(qp);
     else if (!r->ack_at)
         ib_wake_at(qp, r->ack_at = qp->adapter->now + ACK_DELAY);

@@ -41,11 +41,10 @@ void roce_ip_checksum(uint8_t *headers)
     put_be(headers + 10, 2, ~(sum + (sum >> 16)));
 }
 
-uint32_t roce_icrc(const void *engine_api, const uint8_t *headers, const uint8_t *packet,
-                   size_t length)
+/* Ones stand for InfiniBand's LRH, and for the fields that a router may change. */
+size_t roce_mask(uint8_t *masked, const uint8_t *headers)
 {
-    /* Ones stand for InfiniBand's LRH, and for the fields that a router may change. */
-    uint8_t masked[8 + MAX_HEADERS], *ip = masked + 8;
+    uint8_t *ip = masked + 8;
     size_t ip_size = ip_header_size(headers);
     memset(masked, 0xff, 8);
     memcpy(ip, headers, ip_size + UDP_HEADER_SIZE);
@@ -56,8 +55,15 @@ uint32_t roce_icrc(const void *engine_api, const uint8_t *headers, const uint8_t
         ip[1] = ip[2] = ip[3] = ip[7] = 0xff;
     }
     ip[ip_size + 6] = ip[ip_size + 7] = 0xff;
+    return 8 + ip_size + UDP_HEADER_SIZE;
+}
+
+uint32_t roce_icrc(const void *engine_api, const uint8_t *headers, const uint8_t *packet,
+                   size_t length)
+{
     const struct ib_engine_api *engine = engine_api;
-    return engine->icrc(masked, 8 + ip_size + UDP_HEADER_SIZE, packet, length);
+    uint8_t masked[MAX_MASKED_HEADERS];
+    return engine->icrc(masked, roce_mask(masked, headers), packet, length);
 }
 
 bool roce_icrc_check(const void *engine_api, uint8_t *headers, const uint8_t *packet, size_t length,

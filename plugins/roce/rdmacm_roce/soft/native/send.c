@@ -100,10 +100,11 @@ void roce_send(struct ib_link *link, const struct ib_path *path, const struct io
         .traffic_class = unmarked(path->traffic_class),
         .hop_limit = USUAL_HOP_LIMIT,
     };
-    uint8_t headers[MAX_HEADERS], *payload = udp->outgoing + udp->outgoing_length;
+    uint8_t headers[MAX_HEADERS], masked[MAX_MASKED_HEADERS];
+    uint8_t *payload = udp->outgoing + udp->outgoing_length;
     udp->outgoing_length += size;
-    ib_gather(payload, pieces, count);
     roce_headers(headers, &envelope, size);
-    put_le(payload + length, IB_ICRC_SIZE, roce_icrc(udp->engine, headers, payload, length));
+    put_le(payload + length, IB_ICRC_SIZE,
+           udp->engine->icrc_gather(masked, roce_mask(masked, headers), pieces, count, payload));
     roce_trace(link, headers, payload, size);
 }

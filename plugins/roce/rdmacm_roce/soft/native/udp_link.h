@@ -16,6 +16,7 @@
 #define ROCE_PORT 4791
 #define UDP_HEADER_SIZE 8
 #define MAX_HEADERS (40 + UDP_HEADER_SIZE)
+#define MAX_MASKED_HEADERS (8 + MAX_HEADERS)
 #define MAX_DATAGRAM 65507
 #define DATAGRAMS_PER_TURN 4
 #define MAX_LINK_GROUPS 64
@@ -69,6 +70,7 @@ static inline size_t ip_header_size(const uint8_t *headers)
 
 /* headers.c. `length` is that of the UDP payload, ICRC included. */
 void roce_headers(uint8_t *headers, const struct envelope *envelope, size_t length);
+size_t roce_mask(uint8_t *masked, const uint8_t *headers);
 void roce_ip_checksum(uint8_t *headers);
 void roce_trace(const struct ib_link *link, uint8_t *headers, const uint8_t *payload,
                 size_t length);
