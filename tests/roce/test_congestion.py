@@ -9,9 +9,7 @@ import pytest
 from rdmacm_core.verbs import Opcode, QpType, SendRequest, WcStatus
 from tests.ib.engine.rig import eventually, noise
 from tests.roce import wire
-from tests.roce.wire import ScriptedPeer, aeth, reth, rounds
-
-UDP_SEGMENT, UDP_GRO = 103, 104
+from tests.roce.wire import UDP_GRO, UDP_SEGMENT, ScriptedPeer, aeth, reth, rounds
 
 
 @pytest.fixture

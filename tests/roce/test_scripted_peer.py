@@ -1,5 +1,7 @@
 """The RC rules on the wire, against a peer that shares no code with the engine."""
 
+import itertools
+import socket
 import struct
 import time
 
@@ -36,6 +38,28 @@ def test_a_packet_that_asks_for_no_ack_gets_one_later(peer):
     peer.end.expect(2)
     peer.send(wire.SEND_ONLY, 0, b"hi", asks=False)
     assert peer.answer() == (0, wire.ACKED)
+
+
+def test_the_ack_goes_with_the_reply_once_replies_are_the_habit(peer):
+    peer.socket.setsockopt(socket.IPPROTO_UDP, wire.UDP_GRO, 1)
+    landing, turns = peer.end.region(8), itertools.count()
+
+    def one_datagram_has_both():
+        psn = next(turns)
+        peer.end.qp.post_recv_slots(landing[:], 1, 0)
+        peer.send(wire.SEND_ONLY, psn, b"question")
+        peer.end.completion()
+        peer.end.qp.send_inline(b"response")
+        while (datagram := peer.socket.recv(9000))[0] != wire.SEND_ONLY:
+            pass
+        peer.send(wire.ACK, psn, aeth())
+        return datagram[24:25] == bytes([wire.ACK])
+
+    assert any(one_datagram_has_both() for _ in range(2000))
+    psn = next(turns)
+    peer.end.expect(8)
+    peer.send(wire.SEND_ONLY, psn, b"no reply")
+    assert peer.receive_until(lambda packet: packet[:2] == (wire.ACK, psn)).rest[0] == wire.ACKED
 
 
 def test_no_receive_draws_an_rnr_nak_with_our_timer(fabric):

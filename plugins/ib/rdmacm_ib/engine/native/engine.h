@@ -199,6 +199,13 @@ static inline bool acks_may_wait(const struct ib_qp *qp)
     return !qp->route.timeout || qp->route.timeout >= PATIENT_TIMEOUT;
 }
 
+/* Placing is bound by cache misses, so the next packet's lines are fetched while it is checked. */
+static inline void prefetch_after(const void *memory, size_t length)
+{
+    for (size_t at = length; at < 2 * length; at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)memory + at), 0, 2);
+}
+
 static inline void drop(struct ib_adapter *adapter, enum ib_counter reason)
 {
     adapter->counters[reason]++;

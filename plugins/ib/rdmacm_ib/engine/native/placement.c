@@ -116,6 +116,8 @@ static struct verdict place_write(struct ib_qp *qp, const struct ib_packet *pack
     core->pd_release(qp->core->pd);
     if (fault)
         return ib_bad_access;
+    if (!(traits & IS_LAST))
+        prefetch_after(memory, packet->length);
     r->placed += packet->length;
     if (traits & HAS_IMMEDIATE)
         complete(qp, packet, SOFT_WC_RECV_WRITE_WITH_IMM, SOFT_SUCCESS);

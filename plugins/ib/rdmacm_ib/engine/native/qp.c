@@ -131,6 +131,8 @@ bool ib_qp_place(struct ib_qp *qp, const struct soft_wr *wr, uint32_t offset, co
         if (pieces[i].iov_len)
             memcpy(pieces[i].iov_base, from, pieces[i].iov_len);
     core->pd_release(qp->core->pd);
+    if (count == 1 && length == qp->mtu && offset + length < wr->length)
+        prefetch_after(pieces->iov_base, length);
     return count >= 0;
 }
 
