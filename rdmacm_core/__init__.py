@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from rdmacm_core.cm.resources import Resource, get_devices, resources
     from rdmacm_core.cm.states import State
     from rdmacm_core.config import EndpointConfig, load_config
-    from rdmacm_core.endpoint.blocking import Connection
     from rdmacm_core.endpoint.connecting import connect
+    from rdmacm_core.endpoint.connection import Connection
     from rdmacm_core.endpoint.listener import Listener, ListenerStats, Request, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
     from rdmacm_core.endpoint.stats import Stats
+    from rdmacm_core.endpoint.transfer import Transfer
     from rdmacm_core.events import ConnParam, Ece, EventType, Notification, Option, PortSpace
 
 # Loaded on first use, so that importing the package costs next to nothing.
@@ -46,11 +47,12 @@ _HOMES = {
     "cm.resources": ("Resource", "get_devices", "resources"),
     "cm.states": ("State",),
     "config": ("EndpointConfig", "load_config"),
-    "endpoint.blocking": ("Connection",),
+    "endpoint.connection": ("Connection",),
     "endpoint.connecting": ("connect",),
     "endpoint.listener": ("Listener", "ListenerStats", "Request", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
     "endpoint.stats": ("Stats",),
+    "endpoint.transfer": ("Transfer",),
     "events": ("ConnParam", "Ece", "EventType", "Notification", "Option", "PortSpace"),
 }
 
@@ -90,6 +92,7 @@ __all__ = [
     "State",
     "Stats",
     "Timeout",
+    "Transfer",
     "Unreachable",
     "Unsupported",
     "connect",

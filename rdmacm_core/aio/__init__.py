@@ -1,7 +1,7 @@
 """Endpoints and event channels for asyncio, awaited where they wait, and asyncio's streams."""
 
 from rdmacm_core.aio.channel import EventChannel
-from rdmacm_core.aio.connection import Connection
+from rdmacm_core.aio.connection import Connection, Transfer
 from rdmacm_core.aio.endpoints import Listener, Request, connect, listen
 from rdmacm_core.aio.streams import (
     Server,
@@ -23,6 +23,7 @@ __all__ = [
     "RemoteRegion",
     "Request",
     "Server",
+    "Transfer",
     "connect",
     "create_connection",
     "create_server",

@@ -1,149 +1,254 @@
-"""The connection for asyncio."""
+"""The connection and its transfers for asyncio."""
 
 import asyncio
 import math
 import time
-from typing import Self
+from collections.abc import Generator
+from typing import Any, Self
 
-from rdmacm_core.aio.driver import Driver
-from rdmacm_core.endpoint import closing
+from rdmacm_core.aio.poller import Waiter
 from rdmacm_core.endpoint.connection import BaseConnection
-from rdmacm_core.endpoint.gather import Buffers, parts_of
-from rdmacm_core.endpoint.link import Link
-from rdmacm_core.endpoint.memory import Region, RemoteRegion
-from rdmacm_core.endpoint.spans import Spans
-from rdmacm_core.endpoint.workqueue import Operation
-from rdmacm_core.errors import ConnectionClosed, RdmaOSError
+from rdmacm_core.endpoint.memory import Buffers, Claim
+from rdmacm_core.endpoint.rail import GRACE, Rail
+from rdmacm_core.endpoint.transfer import (
+    BaseTransfer,
+    Regions,
+    RemoteRegions,
+    Spans,
+    conclude,
+    start_transfer,
+)
+from rdmacm_core.messaging._native import (
+    OPERATION_FLUSH,
+    OPERATION_PEEK,
+    OPERATION_PROBE,
+    OPERATION_RECEIVE,
+    OPERATION_SEND,
+    OUTCOME_DONE,
+    OUTCOME_PENDING,
+    Failure,
+    Operation,
+)
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.waiting import deadline_after
-from rdmacm_core.verbs import Opcode
 
+_SMALL = 4096
 _now = time.monotonic
 
 
-class Connection(BaseConnection):
+async def _recall(rail: Rail, waiter: Waiter, operation: Operation, patience: float | None) -> bool:
+    """As `Rail.recall`."""
+    try:
+        return operation.cancel() or await waiter.wait(operation, deadline_after(patience))
+    finally:
+        rail.abandon(operation)
+
+
+class Transfer(BaseTransfer):
+    """As `rdmacm_core.Transfer`. Awaiting it is awaiting its `wait`."""
+
+    _waiter: Waiter
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """As `rdmacm_core.Transfer.wait`. Cancelling the task leaves the transfer running."""
+        deadline = deadline_after(timeout)
+        if not self.done():
+            try:
+                await self._waiter.wait(self._operation, deadline)
+            except Failure as failure:
+                raise self._rail.error(failure, self._call, timeout) from None
+        self._conclude(timeout)
+
+    async def cancel(self, timeout: float | None = None) -> None:
+        """As `rdmacm_core.Transfer.cancel`. Cancelling the task meanwhile ends the connection."""
+        deadline_after(timeout)
+        if not self.done():
+            drained = await _recall(self._rail, self._waiter, self._operation, timeout)
+            self._conclude_cancel(drained, timeout)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.wait().__await__()
+
+
+class Connection(BaseConnection[Transfer]):
     """As `rdmacm_core.Connection`, for any number of tasks on one loop.
 
-    A cancelled `recv` loses no message. A cancelled `send` delivers all of its message or none.
+    A cancelled `recv` loses no message, and a cancelled `send` delivers all of its message or none.
+    A cancelled `read` or `write` has stopped by the time that it raises, and the connection lives
+    if the peer lets it stop within `linger`.
     """
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
-        self._driver = Driver(link)
+    def __init__(self, rail: Rail) -> None:
+        super().__init__(rail)
+        self._waiter = Waiter(rail)
 
     async def send(self, data: Buffers, timeout: float | None = None) -> None:
+        """As `rdmacm_core.Connection.send`. Sends keep the order in which they began to run."""
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        # The message is queued before anything is awaited, so tasks' sends keep their order.
-        if (type(data) is bytes or type(data) is bytearray) and self._send_at_once(data):
+        if type(data) is bytes or type(data) is bytearray:
+            small = len(data) <= _SMALL
+        else:
+            data, small = self._parts(data, timeout, writable=False)[0], False
+        if timeout == 0:
+            try:
+                self._native.call(OPERATION_SEND, data, 0)
+            except Failure as failure:
+                raise self._rail.error(failure, "send", 0) from None
             return
-        if operation := self._start_send(data, timeout):
+        operation = self._start(OPERATION_SEND, data, "send")
+        if not small or operation.outcome != OUTCOME_DONE:
             await self._finish(operation, "send", timeout, deadline)
+            if _now() > self._waiter.yield_at:
+                await self._waiter.take_turns()
 
     async def recv(self, timeout: float | None = None) -> bytearray:
-        deadline = math.inf if timeout is None else deadline_after(timeout)
-        if self._protocol.inbox and _now() > self._driver.yield_at:
-            await self._driver.take_turns()
-        while (message := self._take()) is None:
-            if not await self._driver.wait(self._arrival, deadline):
-                raise self._timed_out("recv", timeout)
-        return message
+        """As `rdmacm_core.Connection.recv`."""
+        return await self._ask(OPERATION_RECEIVE, None, "recv", timeout)  # type: ignore[no-any-return]
 
     async def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
-        deadline = deadline_after(timeout)
-        parts = parts_of(buffers, writable=True)
-        capacity = sum(map(len, parts))
-        if self._protocol.inbox and _now() > self._driver.yield_at:
-            await self._driver.take_turns()
-        while (size := self._take_into(parts, capacity)) is None:
-            arrival = self._arrival if timeout == 0 else self._expect(parts, True)
-            try:
-                arrived = await self._driver.wait(arrival, deadline)
-            except BaseException:
-                self._withdraw(arrival)
-                raise
-            if (size := self._landed(arrival)) is not None:
-                break
-            if not arrived and not self._arrival.done:
-                raise self._timed_out("recv_into", timeout)
-        return size
+        """As `rdmacm_core.Connection.recv_into`."""
+        if type(buffers) is not bytearray:
+            buffers = self._parts(buffers, timeout, writable=True)[0]
+        return await self._ask(OPERATION_RECEIVE, buffers, "recv_into", timeout)  # type: ignore[no-any-return]
 
-    async def read(self, local: Region, remote: RemoteRegion, timeout: float | None = None) -> None:
-        await self._transfer(Opcode.READ, local, remote, None, timeout)
+    async def poll(self, timeout: float | None = 0) -> bool:
+        """As `rdmacm_core.Connection.poll`."""
+        operation = self._start(OPERATION_PEEK, None, "poll")
+        try:
+            await self._wait(operation, timeout, deadline_after(timeout))
+            return operation.outcome == OUTCOME_DONE or self.closed
+        except Failure as failure:
+            raise self._rail.error(failure, "poll", timeout) from None
+        finally:
+            operation.close()
+
+    async def ping(self, timeout: float | None = None) -> float:
+        """As `rdmacm_core.Connection.ping`."""
+        self._check_can_ping()
+        deadline, began = deadline_after(timeout), time.perf_counter()
+        await self._finish(self._start(OPERATION_PROBE, None, "ping"), "ping", timeout, deadline)
+        return time.perf_counter() - began
+
+    async def read(
+        self, local: Regions, remote: RemoteRegions, timeout: float | None = None
+    ) -> None:
+        """As `rdmacm_core.Connection.read`."""
+        await self._transfer("read", local, remote, None, timeout)
 
     async def write(
-        self, local: Region, remote: RemoteRegion, timeout: float | None = None
+        self, local: Regions, remote: RemoteRegions, timeout: float | None = None
     ) -> None:
-        await self._transfer(Opcode.WRITE, local, remote, None, timeout)
+        """As `rdmacm_core.Connection.write`."""
+        await self._transfer("write", local, remote, None, timeout)
 
     async def read_many(
-        self, local: Region, remote: RemoteRegion, spans: Spans, timeout: float | None = None
+        self, local: Regions, remote: RemoteRegions, spans: Spans, timeout: float | None = None
     ) -> None:
-        await self._transfer(Opcode.READ, local, remote, spans, timeout)
+        """As `rdmacm_core.Connection.read_many`."""
+        await self._transfer("read", local, remote, spans, timeout)
 
     async def write_many(
-        self, local: Region, remote: RemoteRegion, spans: Spans, timeout: float | None = None
+        self, local: Regions, remote: RemoteRegions, spans: Spans, timeout: float | None = None
     ) -> None:
-        await self._transfer(Opcode.WRITE, local, remote, spans, timeout)
+        """As `rdmacm_core.Connection.write_many`."""
+        await self._transfer("write", local, remote, spans, timeout)
 
     async def flush(self, timeout: float | None = None) -> None:
+        """As `rdmacm_core.Connection.flush`."""
         deadline = deadline_after(timeout)
-        await self._finish(self._start_flush(), "flush", timeout, deadline)
+        await self._finish(self._start(OPERATION_FLUSH, None, "flush"), "flush", timeout, deadline)
 
     async def close(self, timeout: float | None = None) -> None:
-        """If it is cancelled, the wait for the peer goes on in the background."""
-        deadline_after(timeout)
-        self._release_descriptor()
-        if not (lingering := closing.begin_close(self._link, timeout)):
-            return
-        if timeout == 0:
-            return lingering.continue_in_background()
-        try:
-            await self._driver.wait(lingering.farewell, lingering.deadline)
-        except BaseException:
-            lingering.continue_in_background()
-            raise
-        if error := lingering.finish():
-            raise error
+        """As `rdmacm_core.Connection.close`. If it is cancelled, it goes on in the background."""
+        await self._close(timeout, abruptly=False)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        await self.close(None if kind is None else 0)
+        if kind is None:
+            await self.close()
+        else:
+            await self._close(0, abruptly=kind is not GeneratorExit)
+
+    async def _close(self, timeout: float | None, abruptly: bool) -> None:
+        with signals.deferred:
+            closing = self._begin_close(timeout, abruptly)
+        if not closing:
+            return
+        farewell, linger = closing
+        try:
+            await self._wait(farewell, linger, deadline_after(linger))
+        except BaseException:
+            self._rail.linger_in_background(linger)
+            raise
+        if error := self._rail.finish_close(linger):
+            raise error
+
+    def _new_transfer(self, claim: Claim, call: str) -> Transfer:
+        transfer = Transfer(self._rail, claim, call)
+        transfer._waiter = self._waiter
+        return transfer
+
+    async def _ask(self, kind: int, buffers: Any, call: str, timeout: float | None) -> Any:
+        """Other tasks get their turn first, so that cancelling it then can lose nothing."""
+        deadline = math.inf if timeout is None else deadline_after(timeout)
+        if _now() > self._waiter.yield_at:
+            await self._waiter.take_turns()
+        return await self._finish(self._start(kind, buffers, call), call, timeout, deadline)
+
+    async def _wait(self, operation: Operation, timeout: float | None, deadline: float) -> bool:
+        waiter = self._waiter
+        return (
+            operation.outcome != OUTCOME_PENDING
+            or waiter.try_briefly(operation, timeout != 0)
+            or (timeout != 0 and await waiter.wait(operation, deadline))
+        )
+
+    async def _wait_or_recall(
+        self, operation: Operation, timeout: float | None, deadline: float
+    ) -> bool:
+        """False if it timed out, and the connection had to end to stop it."""
+        rail = self._rail
+        try:
+            if await self._wait(operation, timeout, deadline):
+                return True
+        except asyncio.CancelledError:
+            await _recall(rail, self._waiter, operation, rail.config.linger)
+            raise
+        except BaseException:
+            rail.recall(operation)
+            raise
+        return await _recall(rail, self._waiter, operation, GRACE)
+
+    async def _finish(
+        self, operation: Operation, call: str, timeout: float | None, deadline: float
+    ) -> Any:
+        try:
+            if operation.outcome == OUTCOME_PENDING:
+                await self._wait_or_recall(operation, timeout, deadline)
+            return operation.result()
+        except Failure as failure:
+            raise self._rail.error(failure, call, timeout) from None
+        finally:
+            operation.close()
 
     async def _transfer(
         self,
-        opcode: Opcode,
-        local: Region,
-        remote: RemoteRegion,
+        call: str,
+        local: Regions,
+        remote: RemoteRegions,
         spans: Spans | None,
         timeout: float | None,
     ) -> None:
         deadline = deadline_after(timeout)
-        transfer = self._start_transfer(opcode, local, remote, spans, timeout)
-        await self._finish(transfer, opcode.name.lower(), timeout, deadline)
-
-    async def _finish(
-        self, operation: Operation, call: str, timeout: float | None, deadline: float
-    ) -> None:
+        claim = start_transfer(self._rail, call, local, remote, spans, timeout=timeout)
         try:
-            if not await self._driver.wait(operation, deadline):
-                await self._give_up(operation, self._timed_out(call, timeout))
-        except asyncio.CancelledError:
-            await self._give_up(operation, ConnectionClosed(f"{call} was cancelled"))
-            raise
-        except BaseException:
-            why = ConnectionClosed(f"{call} was interrupted")
-            self._cancel(operation, why)
-            self._abandon(operation, why)
-            raise
-        finally:
-            self._collect(operation)
-        if operation.error:
-            raise self._link.worded(operation.error)
-
-    async def _give_up(self, operation: Operation, why: RdmaOSError) -> None:
-        try:
-            if grace := self._cancel(operation, why):
-                await self._driver.wait(operation, deadline_after(grace))
-        finally:
-            self._abandon(operation, why)
+            in_time = await self._wait_or_recall(claim.operation, timeout, deadline)
+        except Failure as failure:
+            raise self._rail.error(failure, call, timeout) from None
+        if not in_time:
+            raise self._rail.timed_out(call, timeout)
+        conclude(self._rail, claim, call, timeout)
+        if _now() > self._waiter.yield_at:
+            await self._waiter.take_turns()

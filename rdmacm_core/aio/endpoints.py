@@ -46,11 +46,11 @@ class Listener(ListenerBase):
     async def accept(self, timeout: float | None = None) -> Connection:
         """As `rdmacm_core.Listener.accept`. Cancelling it loses no client."""
         queue, deadline = self._queue, deadline_after(timeout)
-        while (link := queue.next_connection()) is None:
+        while (rail := queue.next_connection()) is None:
             await queue.bell.wait_async(queue.has_connection, deadline)
             if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return Connection(link)
+        return Connection(rail)
 
     async def get_request(self, timeout: float | None = None) -> Request:
         """As `rdmacm_core.Listener.get_request`. Cancelling it loses no client."""
@@ -149,9 +149,9 @@ def connect(
         connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
         try:
             while True:
-                while (link := connector.step()) is None:
+                while (rail := connector.step()) is None:
                     await connector.bell.wait_async(connector.has_news, connector.wake_at)
-                connection = Connection(link)
+                connection = Connection(rail)
                 try:
                     if connector.in_doubt:
                         await connection.flush(connector.time_left)

@@ -37,8 +37,8 @@ from rdmacm_core.endpoint.greeting import (
     refusal,
 )
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState, turn_down
-from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout
 from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import Timer, service
@@ -65,12 +65,12 @@ class AcceptQueue:
         self.private_data, self.domain = private_data, domain
         self.bell = Bell()
         self.outcomes = Counter[HandshakeState]()
-        self.open_links: set[Link] = set()
+        self.open_rails: set[Rail] = set()
         self._config = config
         # These two are ordered sets, oldest first.
         self._pending: OrderedDict[Handshake, None] = OrderedDict()
         self._accepting: OrderedDict[Handshake, None] = OrderedDict()
-        self._established: deque[Link] = deque()
+        self._established: deque[Rail] = deque()
         self._taken: set[Handshake] = set()
         """The application has these as Requests, and gets their connections from those."""
         self._racing: dict[bytes, Handshake] = {}
@@ -120,7 +120,7 @@ class AcceptQueue:
             self._changed()
             return handshake
 
-    def next_connection(self) -> Link | None:
+    def next_connection(self) -> Rail | None:
         """Accept the requests that are pending, and return a connection if one is established."""
         with service.lock:
             self.check_open()
@@ -216,7 +216,7 @@ class AcceptQueue:
 
     def _at_connection_limit(self) -> bool:
         limit = self._config.max_connections
-        return limit is not None and len(self.open_links) + len(self._accepting) >= limit
+        return limit is not None and len(self.open_rails) + len(self._accepting) >= limit
 
     def _may_accept(self) -> bool:
         return bool(self._pending) and len(self._accepting) < self._config.max_handshakes
@@ -225,13 +225,13 @@ class AcceptQueue:
 
     def _on_finish(self, handshake: Handshake) -> None:
         self.outcomes[handshake.state] += 1
-        if link := handshake.winner:
+        if rail := handshake.winner:
             self._last_success = time.monotonic()
-            if not link.ended:
-                self.open_links.add(link)
-                link.observe(self._on_link_change)
+            if not rail.ended:
+                self.open_rails.add(rail)
+                rail.observe(self._on_rail_change)
             if handshake not in self._taken:
-                self._established.append(link)
+                self._established.append(rail)
         else:
             self._report(handshake)
         self._pending.pop(handshake, None)
@@ -257,9 +257,9 @@ class AcceptQueue:
             suffix = f" (errno {code})" if code else ""
             self._log.warning(f"the listener at %s could not accept %s: %s{suffix}", *details)
 
-    def _on_link_change(self, link: Link) -> None:
-        if link.ended:
-            self.open_links.discard(link)
+    def _on_rail_change(self, rail: Rail) -> None:
+        if rail.ended:
+            self.open_rails.discard(rail)
 
     def _on_removal(self, root: CmId) -> None:
         if root in self.roots:

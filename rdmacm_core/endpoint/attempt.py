@@ -10,8 +10,8 @@ from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import new_id
 from rdmacm_core.endpoint.greeting import BadGreeting, Kind, decode_greeting, room_for_user
-from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.errors import ConnectionClosed, RdmaOSError, Refused, Rejected, Unreachable
 from rdmacm_core.events import checked_private_data
 
@@ -25,7 +25,7 @@ class Attempt:
         self, config: EndpointConfig, address: Address, transport: str, backend: str | None
     ) -> None:
         self.cm_id: CmId | None = None
-        self.link: Link | None = None
+        self.rail: Rail | None = None
         self._config, self._address = config, address
         self._transport, self._backend = transport, backend
         self._framed = config.framing == "message"
@@ -64,33 +64,33 @@ class Attempt:
         if data:
             limit = room_for_user("connect", cm_id.device.capabilities, self._framed)
             checked_private_data(data, limit, "connect", self.fabric)
-        self.link = link = Link(cm_id, self._config, domain)
-        link.initiator = True
+        self.rail = rail = Rail(cm_id, self._config, domain)
+        rail.initiator = True
         self._finish_step("create_qp")
         cm_id.connect(
-            link.greeting(Kind.REQUEST, data, nonce, racing),
-            responder_resources=link.depths[0],
-            initiator_depth=link.depths[1],
+            rail.greeting(Kind.REQUEST, data, nonce, racing),
+            responder_resources=rail.depths[0],
+            initiator_depth=rail.depths[1],
         )
 
-    def commit(self, established: Event) -> Link:
+    def commit(self, established: Event) -> Rail:
         """Make this attempt the connection."""
-        link, depth = self.link, established.param.initiator_depth
-        assert link
+        rail, depth = self.rail, established.param.initiator_depth
+        assert rail
         self._finish_step("handshake")
-        link.setup = self._steps
+        rail.setup = self._steps
         if not self._framed:
-            link.meet(established.private_data, depth)
-            return link
+            rail.meet(established.private_data, depth)
+            return rail
         try:
             greeting = decode_greeting(established.private_data)
         except BadGreeting as error:
             raise Unreachable(str(error), errno.EPROTO) from None
         if greeting.kind != Kind.ACCEPT:
             raise Unreachable("the peer accepted without a greeting of its own", errno.EPROTO)
-        link.meet(greeting, depth)
-        link.commit()
-        return link
+        rail.meet(greeting, depth)
+        rail.commit()
+        return rail
 
     def error_for(self, event: Event) -> RdmaOSError:
         """What an event of failure means. Only `Rejected` is final."""
@@ -120,8 +120,8 @@ class Attempt:
         return transport_id.explain_silence() if transport_id else ""
 
     def close(self) -> None:
-        if self.link:
-            self.link.end(ConnectionClosed("the attempt was given up"))
+        if self.rail:
+            self.rail.end(ConnectionClosed("the attempt was given up"))
         elif self.cm_id:
             self.cm_id.close()
 

@@ -8,9 +8,9 @@ from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import backends_by_transport, fabrics_for, new_id
 from rdmacm_core.endpoint.greeting import room_for_user
-from rdmacm_core.endpoint.layout import layout_for, read_depths
 from rdmacm_core.errors import ConfigError, RdmaOSError
 from rdmacm_core.events import checked_private_data
+from rdmacm_core.messaging.layout import layout_for, read_depths
 from rdmacm_core.transport.contract import NotMine
 from rdmacm_core.transport.ports import PORT_ATTEMPTS, PORT_TAKEN
 from rdmacm_core.transport.registry import note_fallback

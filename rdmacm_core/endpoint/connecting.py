@@ -24,11 +24,11 @@ from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.attempt import Attempt, reworded
-from rdmacm_core.endpoint.blocking import Connection
+from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target, backends_by_transport, fabrics_for
 from rdmacm_core.endpoint.greeting import NONCE_SIZE
-from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.errors import (
     ConfigError,
@@ -60,7 +60,7 @@ News = Event | tuple[Address, Future[list[Address]]]
 
 
 class Connector:
-    """Call `step` until it gives a link, waiting between on `bell` for `has_news` or `wake_at`."""
+    """Call `step` until it gives a rail, waiting between on `bell` for `has_news` or `wake_at`."""
 
     def __init__(
         self, config: EndpointConfig, timeout: float | None, data: BufferLike, domain: Domain | None
@@ -72,7 +72,7 @@ class Connector:
                 raise ConfigError(f"{address.host} has no port: write it as host:port")
         self.bell = Bell()
         self.in_doubt = False
-        """The listener may have dropped the link that `step` gave: flush it, and `recover`."""
+        """The listener may have dropped the rail that `step` gave: flush it, and `recover`."""
         self._config, self._domain = config, domain
         self._data = data if type(data) is bytes else bytes(as_bytes(data))
         self._timeout = config.connect_timeout if timeout is None else timeout
@@ -102,14 +102,14 @@ class Connector:
     def time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
-    def step(self) -> Link | None:
+    def step(self) -> Rail | None:
         """Do all that can be done now. Returns the connection, or raises why there is none."""
         with service.lock:
             while True:
                 now = time.monotonic()
                 if self._news:
-                    if link := self._on_news(self._news.popleft()):
-                        return link
+                    if rail := self._on_news(self._news.popleft()):
+                        return rail
                 elif now >= self._deadline:
                     raise self._timed_out()
                 elif self._may_start and now >= self._next_start:
@@ -120,10 +120,10 @@ class Connector:
                     raise self._failure()
 
     def recover(self, error: RdmaOSError) -> bool:
-        """After a failed flush: True to `step` again, and False if the link is good after all."""
+        """After a failed flush: True to `step` again, and False if the rail is good after all."""
         winner = self._winner
-        assert winner and winner.link
-        if winner.link.heard:  # The peer's application had it, and has been quick to close it.
+        assert winner and winner.rail
+        if winner.rail.heard:  # The peer's application had it, and has been quick to close it.
             return False
         self.close()
         if not isinstance(error, Timeout | DeviceRemoved):
@@ -138,15 +138,15 @@ class Connector:
         return True
 
     def release(self) -> None:
-        """The link that `step` gave is the caller's from now on."""
+        """The rail that `step` gave is the caller's from now on."""
         self._winner = None
 
     def close(self) -> None:
         """End every attempt, but for one that was released."""
         with service.lock:
             self._close_losers()
-            if self._winner and self._winner.link:
-                self._winner.link.abort()
+            if self._winner and self._winner.rail:
+                self._winner.rail.abort()
             self._winner = None
 
     def _new_round(self, start_at: float) -> None:
@@ -195,7 +195,7 @@ class Connector:
         ]
         self._waiting.extendleft(reversed(attempts))
 
-    def _on_news(self, news: News) -> Link | None:
+    def _on_news(self, news: News) -> Rail | None:
         if not isinstance(news, Event):
             self._on_lookup(*news)
             return None
@@ -216,7 +216,7 @@ class Connector:
         except RdmaOSError as error:
             self._causes.append((name.host, error))
 
-    def _advance(self, attempt: Attempt, event: Event | None) -> Link | None:
+    def _advance(self, attempt: Attempt, event: Event | None) -> Rail | None:
         """Take an attempt's first step, or the one that an event allows."""
         try:
             if event is None:
@@ -239,19 +239,19 @@ class Connector:
             self._lose(attempt, error, attempt.claimed if event else not isinstance(error, NotMine))
         return None
 
-    def _win(self, attempt: Attempt, link: Link) -> Link:
+    def _win(self, attempt: Attempt, rail: Rail) -> Rail:
         self._winner = attempt
         self._running.remove(attempt)
         # The end may have been reported right behind the start.
         later = [n for n in self._news if isinstance(n, Event) and n.id is attempt.cm_id]
         for event in later:
-            link.on_cm_event(event)
+            rail.on_cm_event(event)
         slow = time.monotonic() - self._round_began > SLOW_HANDSHAKE
         self.in_doubt = self._config.framing == "message" and (slow or bool(later))
         note_fallback(attempt.fabric, [*self._absent.items(), *self._passed_over])
         self._close_losers()
-        link.hand_over()
-        return link
+        rail.hand_over()
+        return rail
 
     def _lose(self, attempt: Attempt, error: RdmaOSError, claimed: bool) -> None:
         (self._causes if claimed else self._passed_over).append((str(attempt), error))
@@ -329,9 +329,9 @@ def connect(
     connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
     try:
         while True:
-            while (link := connector.step()) is None:
+            while (rail := connector.step()) is None:
                 connector.bell.wait(connector.has_news, connector.wake_at)
-            connection = Connection(link)
+            connection = Connection(rail)
             try:
                 if connector.in_doubt:
                     with signals.allowed:

@@ -1,365 +1,441 @@
-"""All of a connection that never waits. The blocking and asyncio drivers add the waiting."""
+"""The connection: what blocking and asyncio connections share, and the blocking one.
 
-import errno
-from array import array
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+A connection holds its rail and little else. A send or a receive is one call into the Messenger,
+waiting included, so a signal handler that breaks into it may use the same connection.
+"""
+
+import time
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any, Generic, Self, TypeVar
 
 from rdmacm_core.address import Address
-from rdmacm_core.endpoint import closing
-from rdmacm_core.endpoint.framed import Framed
-from rdmacm_core.endpoint.gather import Buffers, parts_of, scatter
-from rdmacm_core.endpoint.link import Link
-from rdmacm_core.endpoint.memory import Region, RemoteRegion, locate
-from rdmacm_core.endpoint.readiness import Readiness
-from rdmacm_core.endpoint.receiving import Landing
-from rdmacm_core.endpoint.spans import Spans, checked_spans, whole_range
+from rdmacm_core.endpoint.exiting import cover_worker
+from rdmacm_core.endpoint.memory import Buffers, Claim, Region, RemoteRegion, locate, parts_of
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.stats import Stats
-from rdmacm_core.endpoint.workqueue import Operation, Transfer
-from rdmacm_core.errors import (
-    BufferTooSmall,
-    ConnectionClosed,
-    InvalidArgument,
-    InvalidState,
-    RdmaOSError,
-    Timeout,
-    Unsupported,
+from rdmacm_core.endpoint.transfer import (
+    BaseTransfer,
+    Regions,
+    RemoteRegions,
+    Spans,
+    Transfer,
+    conclude,
+    start_transfer,
 )
+from rdmacm_core.errors import InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core.messaging._native import (
+    OPERATION_FLUSH,
+    OPERATION_PEEK,
+    OPERATION_PROBE,
+    OPERATION_RECEIVE,
+    OPERATION_SEND,
+    OUTCOME_CANCELLED,
+    OUTCOME_ENDED,
+    PATIENCE_NONE,
+    Failure,
+    Operation,
+)
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
-from rdmacm_core.verbs import BufferLike, Capabilities, Opcode
+from rdmacm_core.runtime.waiting import deadline_after
+from rdmacm_core.runtime.workers import on_library_thread
+from rdmacm_core.verbs import BufferLike, Capabilities
 
-GRACE = 1.0
-"""Seconds that a cancelled send waits for an adapter to let go of its buffer."""
-_LONGEST_REQUEST = 16 << 20  # So that a slow link still shows keepalive some progress.
-
-
-class Arrival:
-    """Done when a receiving call has something to return or raise."""
-
-    def __init__(self, link: Link, landing: Landing | None = None) -> None:
-        self._link = link
-        self._inbox = link.protocol.inbox
-        self.landing = landing
-
-    @property
-    def done(self) -> object:
-        link, landing = self._link, self.landing
-        return self._inbox or link.closing or link.ended or (landing is not None and landing.done)
+T = TypeVar("T", bound=BaseTransfer)
 
 
-class BaseConnection:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._protocol = link.protocol
-        self._arrival = Arrival(link)
-        self._readiness: Readiness | None = None
-        self._moved = {Opcode.READ: 0, Opcode.WRITE: 0}
-        self._released = False
+class BaseConnection(ABC, Generic[T]):
+    """All of a connection that never waits."""
+
+    _released = False
+
+    def __init__(self, rail: Rail) -> None:
+        self._rail = rail
+        self._native = rail.native
+        self._transfers: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
+        cover_worker()
 
     @property
     def transport(self) -> str:
-        return self._link.transport
+        """The transport's name, such as "iwarp"."""
+        return self._rail.transport
 
     @property
     def backend(self) -> str:
-        return self._link.backend
+        """Either "kernel", for a device, or "soft"."""
+        return self._rail.backend
 
     @property
     def device(self) -> str:
         """The device's name."""
-        return self._link.device.name
+        return self._rail.device.name
 
     @property
     def capabilities(self) -> Capabilities:
-        return self._link.device.capabilities
+        """What the device can do."""
+        return self._rail.device.capabilities
 
     @property
     def local_address(self) -> Address:
-        return self._link.local_address
+        """This end's address."""
+        return self._rail.local_address
 
     @property
     def peer_address(self) -> Address:
-        return self._link.peer_address
+        """The other end's address."""
+        return self._rail.peer_address
 
     @property
     def private_data(self) -> bytes:
         """What the peer gave to `connect` or `accept`."""
-        return self._link.peer_data
+        return self._rail.peer_data
 
     @property
     def closed(self) -> bool:
         """True once either side has ended the connection. Messages may still be left to read."""
-        return bool(self._link.closing or self._protocol.error)
+        return self._rail.refresh() is not None
+
+    @property
+    def close_reason(self) -> RdmaOSError | None:
+        """None while the connection is open, and then the first cause of its end.
+
+        It is a `PeerClosed` if the peer closed in good order.
+        """
+        cause = self._rail.refresh()
+        return cause and self._rail.worded(cause)
 
     @property
     def stats(self) -> Stats:
-        link, protocol = self._link, self._protocol
-        with link.lock:
-            if not link.ended:
-                with suppress(OSError):
-                    link.retransmits = protocol.work.qp.retransmits
-            return Stats(
-                messages_sent=protocol.messages_sent,
-                messages_received=protocol.messages_received,
-                bytes_sent=protocol.bytes_sent,
-                bytes_received=protocol.bytes_received,
-                bytes_read=self._moved[Opcode.READ],
-                bytes_written=self._moved[Opcode.WRITE],
-                credit_waits=protocol.credit_waits,
-                retransmits=link.retransmits,
-                setup=dict(link.setup),
-            )
+        """The connection's counters, as they are now. They outlast its end."""
+        rail = self._rail
+        try:
+            status = rail.messenger.status()
+        except Failure as failure:
+            raise rail.error(failure, "stats", None) from None
+        return Stats(
+            messages_sent=status.messages_sent,
+            messages_received=status.messages_received,
+            bytes_sent=status.bytes_sent,
+            bytes_received=status.bytes_received,
+            bytes_read=status.bytes_read,
+            bytes_written=status.bytes_written,
+            credit_waits=status.credit_waits,
+            retransmits=rail.retransmits(),
+            setup=dict(rail.setup),
+        )
 
     def fileno(self) -> int:
-        """Readable when a call with `timeout=0` may get further. It is the same until `close`."""
-        with self._link.lock:
-            if self._released or self._link.registrar.generation != service.generation:
-                raise InvalidState("the connection is closed, or was inherited through fork")
-            self._readiness = self._readiness or Readiness(self._link)
-            return self._readiness.fileno()
+        """Return a descriptor for `select` and its kin, or -1 after `close` or `abort`.
+
+        It is readable exactly while there is a message, a transfer for `finished`, or the end; and
+        after a `send` with `timeout=0` has raised `Timeout`, once there is room for it.
+        """
+        try:
+            return -1 if self._released else self._native.descriptor()
+        except Failure as failure:
+            raise self._rail.error(failure, "fileno", None) from None
 
     def register(self, buffer: BufferLike, access: str = "") -> Region:
-        """`access` is what the peer may do: "", "r", "w" or "rw". It ends with the connection."""
-        self._check_open()
-        return self._link.registrar.register(buffer, access, [self._link.pd])
+        """Register a buffer for READ and WRITE, until the region or the connection is closed.
+
+        `access` is what the peer may do: "", "r", "w" or "rw". Raises `InvalidArgument` for a
+        buffer that is unfit, and `RdmaOSError` if the device cannot lock it.
+        """
+        self._rail.check_open()
+        return self._rail.registrar.register(buffer, access, [self._rail.pd])
 
     def export(self, region: Region) -> RemoteRegion:
-        """What the peer needs to READ or WRITE a region of this connection or of its domain."""
-        self._check_open()
-        local, rkey = locate(region, self._link.owners, self._link.pd)
+        """Return what the peer needs to READ or WRITE a region of this connection or its domain.
+
+        Raises `InvalidArgument` if the region allows the peer nothing, or is another's.
+        """
+        self._rail.check_open()
+        local, rkey = locate(region, self._rail.owners, self._rail.pd)
         if not region.access:
             raise InvalidArgument("the region allows a peer nothing: register it with an access")
         return RemoteRegion(local.address, rkey, local.length)
 
+    def start_read(
+        self,
+        local: Regions,
+        remote: RemoteRegions,
+        spans: Spans | None = None,
+        *,
+        notify: BufferLike | None = None,
+    ) -> T:
+        """Start to fill `local` from the peer's memory, and return the transfer at once.
+
+        `local` and `remote` are a region each, or two lists of equal length: the pairs. `spans` is
+        None for each pair whole; N x (local offset, remote offset, length), which applies to every
+        pair; or N x 4, with the pair's index first. `notify` reaches the peer as a message once
+        the transfer has finished, and never if it was cancelled or failed. A bad span or pair
+        raises `InvalidArgument` before any byte moves.
+        """
+        return self._start_held("read", local, remote, spans, notify)
+
+    def start_write(
+        self,
+        local: Regions,
+        remote: RemoteRegions,
+        spans: Spans | None = None,
+        *,
+        notify: BufferLike | None = None,
+    ) -> T:
+        """Start to copy `local` to the peer's memory, as `start_read` does the reverse.
+
+        A message that is sent meanwhile may overtake it, so use `notify` to tell the peer.
+        """
+        return self._start_held("write", local, remote, spans, notify)
+
+    def finished(self) -> list[T]:
+        """Return the transfers that have ended, which the program holds and has not seen end.
+
+        It has seen a transfer end once that has come from here, or its `done`, `wait` or `cancel`
+        has said so.
+        """
+        if self._rail.inherited:
+            return []
+        self._rail.refresh()
+        found = map(self._transfers.get, iter(self._native.next_finished, 0))
+        return [transfer for transfer in found if transfer is not None]
+
     def abort(self) -> None:
         """End the connection at once. What was sent may not arrive."""
-        self._release_descriptor()
-        if self._link.interrupted_this_thread:
-            service.call_soon(self._link.abort)
-        else:
-            self._link.abort()
+        with signals.deferred:
+            self._release_descriptor()
+            self._rail.abort()
 
     def __repr__(self) -> str:
         return f"<Connection {self.local_address} to {self.peer_address}{' closed' * self.closed}>"
 
-    def __del__(self, service: Any = service, close: Any = closing.close_in_background) -> None:
-        link = self._link
-        if not link.ended and not link.closing:
-            service.call_soon(lambda: close(link))
+    def __del__(self, service: Any = service) -> None:
+        if not self._rail.cause:
+            service.call_soon(self._rail.close_in_background)
 
-    def _check_open(self) -> None:
-        if self._link.closing or self._protocol.error:
-            raise self._link.failure()
+    @abstractmethod
+    def _new_transfer(self, claim: Claim, call: str) -> T: ...
+
+    def _start_held(
+        self,
+        call: str,
+        local: Regions,
+        remote: RemoteRegions,
+        spans: Spans | None,
+        notify: BufferLike | None,
+    ) -> T:
+        claim = start_transfer(self._rail, call, local, remote, spans, notify, held=True)
+        transfer = self._new_transfer(claim, call)
+        self._transfers[claim.operation.serial] = transfer
+        claim.operation.enlist()  # Only now, or another thread could ask for it too soon.
+        return transfer
+
+    def _parts(
+        self, buffers: Buffers, timeout: float | None, *, writable: bool
+    ) -> tuple[Any, bool]:
+        """The buffers as the Messenger takes them, and whether it may show any to an adapter."""
+        rail = self._rail
+        direct = not rail.messenger.movable and timeout != 0 and not rail.cause
+        return parts_of(buffers, rail.owners, rail.pd if direct else None, writable)
+
+    def _start(self, kind: int, parts: Any, call: str) -> Operation:
+        try:
+            return self._native.start(kind, parts, PATIENCE_NONE)
+        except Failure as failure:
+            raise self._rail.error(failure, call, None) from None
+
+    def _check_can_ping(self) -> None:
+        self._rail.check_open()
+        if not self._rail.confirms_by_read:
+            raise Unsupported(f"{self._rail} has no READ, which is what a ping is")
+
+    def _begin_close(self, timeout: float | None, abruptly: bool) -> tuple[Operation, float] | None:
+        """The farewell and how long to wait for it, unless there is nothing to wait for."""
+        deadline_after(timeout)
+        self._release_descriptor()
+        if not (farewell := self._rail.begin_close(abruptly=abruptly)):
+            return None
+        linger = timeout or self._rail.config.linger
+        if timeout == 0 or on_library_thread():
+            self._rail.linger_in_background(linger)
+            return None
+        return farewell, linger
 
     def _release_descriptor(self) -> None:
-        self._released = True
-        readiness, self._readiness = self._readiness, None
-        if readiness and self._link.registrar.generation == service.generation:
-            readiness.close()
+        if not self._rail.inherited:
+            self._released = True
+            self._native.close_descriptor()
 
-    def _send_at_once(self, data: bytes | bytearray) -> bool:
-        link, protocol = self._link, self._protocol
-        if len(data) > protocol.largest_at_once:
-            return False
-        with link.lock:
-            link.used = True
-            try:
-                if not (link.closing or protocol.error) and protocol.send_at_once(data):
-                    if self._readiness:
-                        self._readiness.send_blocked = False
-                    return True
-            except BaseException as error:
-                link.broke(error)
-        return False
 
-    def _start_send(self, data: Buffers, timeout: float | None) -> Operation | None:
-        """None if the message has gone already."""
-        parts = parts_of(data)
-        small = sum(map(len, parts)) <= self._protocol.largest_at_once
-        if small and self._send_at_once(b"".join(parts)):
-            return None
-        if timeout == 0:
-            self._send_copy(parts)
-            return None
-        return self._start(self._protocol.start_send, parts)
+class Connection(BaseConnection[Transfer]):
+    """Whole messages in order, and READ and WRITE. Any number of threads may use it at once.
 
-    def _send_copy(self, parts: list[memoryview]) -> None:
-        """A send that may not wait goes on in the background, from a copy."""
-        link, protocol = self._link, self._protocol
-        link.pump()
+    A `timeout` is in seconds. None waits for as long as the connection lives, and 0 never waits.
+    Once the connection has ended, calls raise `ConnectionClosed` with the first cause.
+    """
+
+    def send(self, data: Buffers, timeout: float | None = None) -> None:
+        """Send a buffer or a `Region`, or a list of them, as one message.
+
+        On return they may be reused. After `Timeout` or `InvalidArgument` the peer gets none of the
+        message. After an exception from a signal handler it gets all or none, and
+        `stats.messages_sent` tells which.
+        """
+        if type(data) is not bytes and type(data) is not bytearray:
+            data, lent = self._parts(data, timeout, writable=False)
+            if lent:
+                self._call_lending(OPERATION_SEND, data, "send", timeout)
+                return
         try:
-            self._check_open()
-            with link.lock:
-                blocked = not protocol.can_start_send
-                if self._readiness:
-                    self._readiness.send_blocked = blocked
-                if blocked:
-                    protocol.credit_waits += 1
-                    raise Timeout(f"send on {link} would have to wait for the peer", errno.EAGAIN)
-            send = self._start(protocol.start_send, [memoryview(b"".join(parts))])
-            with link.lock:
-                protocol.unwaited.append(send)
-            if send.done and send.error:
-                raise link.worded(send.error)
-        finally:
-            if self._readiness:
-                self._readiness.rearm()
+            self._native.call(OPERATION_SEND, data, timeout)
+        except Failure as failure:
+            raise self._rail.error(failure, "send", timeout) from None
 
-    def _start(self, start: Callable[[Any], Operation], argument: object) -> Operation:
-        link = self._link
+    def recv(self, timeout: float | None = None) -> bytearray:
+        """Return the next whole message. `Timeout` loses nothing."""
         try:
-            with link.lock:
-                link.used = True
-                if not (link.closing or self._protocol.error):
-                    return start(argument)
-        except InvalidArgument:
+            return self._native.call(OPERATION_RECEIVE, None, timeout)  # type: ignore[no-any-return]
+        except Failure as failure:
+            raise self._rail.error(failure, "recv", timeout) from None
+
+    def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
+        """Fill a buffer or a `Region`, or a list of them, with the next message.
+
+        Returns its length. After `Timeout` or `BufferTooSmall` the message is still to be had.
+        """
+        if type(buffers) is not bytearray:
+            buffers, lent = self._parts(buffers, timeout, writable=True)
+            if lent:
+                return int(self._call_lending(OPERATION_RECEIVE, buffers, "recv_into", timeout))
+        try:
+            return self._native.call(OPERATION_RECEIVE, buffers, timeout)  # type: ignore[no-any-return]
+        except Failure as failure:
+            raise self._rail.error(failure, "recv_into", timeout) from None
+
+    def poll(self, timeout: float | None = 0) -> bool:
+        """Return whether `recv` would not wait: there is a message, or the connection has ended."""
+        try:
+            self._native.call(OPERATION_PEEK, None, timeout)
+        except Failure as failure:
+            if failure.args[0] not in (OUTCOME_ENDED, OUTCOME_CANCELLED):
+                raise self._rail.error(failure, "poll", timeout) from None
+            return self.closed
+        return True
+
+    def ping(self, timeout: float | None = None) -> float:
+        """Return the seconds that a round trip to the peer's adapter takes.
+
+        The peer's program has no part in it. Raises `Timeout`, which harms nothing, or
+        `Unsupported` on a transport with no READ.
+        """
+        self._check_can_ping()
+        began = time.perf_counter()
+        self._call(OPERATION_PROBE, "ping", timeout)
+        return time.perf_counter() - began
+
+    def read(self, local: Regions, remote: RemoteRegions, timeout: float | None = None) -> None:
+        """Fill `local` from the peer's memory: a region each, or two lists of them.
+
+        After `Timeout` the READ has stopped. If the peer did not let it within one more second,
+        that took the end of the connection.
+        """
+        self._transfer("read", local, remote, None, timeout)
+
+    def write(self, local: Regions, remote: RemoteRegions, timeout: float | None = None) -> None:
+        """Copy `local` to the peer's memory, as `read` does the reverse.
+
+        The bytes are there before any later message, and when a later `flush` returns.
+        """
+        self._transfer("write", local, remote, None, timeout)
+
+    def read_many(
+        self, local: Regions, remote: RemoteRegions, spans: Spans, timeout: float | None = None
+    ) -> None:
+        """As `read`, for the `spans` that `start_read` describes."""
+        self._transfer("read", local, remote, spans, timeout)
+
+    def write_many(
+        self, local: Regions, remote: RemoteRegions, spans: Spans, timeout: float | None = None
+    ) -> None:
+        """As `write`, for the `spans` that `start_read` describes."""
+        self._transfer("write", local, remote, spans, timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until the peer's adapter has placed everything written or sent so far."""
+        self._call(OPERATION_FLUSH, "flush", timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Wait until the peer has what was sent, for at most `timeout` or the `linger` setting.
+
+        Raises if a live peer may lack some of it. Transfers that are still open fail. With
+        `timeout=0`, or in a `CmId`'s handler, the wait goes on in the background.
+        """
+        self._close(timeout, abruptly=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # Neither hold up nor replace the exception that is on its way.
+            self._close(0, abruptly=kind is not GeneratorExit)
+
+    @signals.deferring
+    def _close(self, timeout: float | None, abruptly: bool) -> None:
+        if not (closing := self._begin_close(timeout, abruptly)):
+            return
+        farewell, linger = closing
+        try:
+            with signals.allowed:
+                farewell.wait(linger)
+        except BaseException:
+            self._rail.linger_in_background(linger)
             raise
-        except BaseException as error:
-            try:
-                with link.lock:
-                    link.broke(error)
-            finally:  # Requests may be posted, and the caller is about to have its buffers back.
-                link.after_turn()
-        raise link.failure()
+        if error := self._rail.finish_close(linger):
+            raise error
 
-    def _start_transfer(
+    def _new_transfer(self, claim: Claim, call: str) -> Transfer:
+        return Transfer(self._rail, claim, call)
+
+    def _call(self, kind: int, call: str, timeout: float | None) -> None:
+        try:
+            self._native.call(kind, None, timeout)
+        except Failure as failure:
+            raise self._rail.error(failure, call, timeout) from None
+
+    def _call_lending(self, kind: int, parts: Any, call: str, timeout: float | None) -> Any:
+        """An adapter may have the buffers, so giving up takes a wait of its own."""
+        deadline_after(timeout)
+        operation = self._start(kind, parts, call)
+        try:
+            self._wait_or_recall(operation, timeout)
+            return operation.result()
+        except Failure as failure:
+            raise self._rail.error(failure, call, timeout) from None
+        finally:
+            operation.close()
+
+    def _transfer(
         self,
-        opcode: Opcode,
-        local: Region,
-        remote: RemoteRegion,
+        call: str,
+        local: Regions,
+        remote: RemoteRegions,
         spans: Spans | None,
         timeout: float | None,
-    ) -> Operation:
-        link, name = self._link, opcode.name.lower()
-        self._check_open()
-        capabilities = self.capabilities
-        capabilities.require(name, self.device)
-        if opcode is Opcode.READ and not (
-            link.peer_serves_reads and link.config.initiator_depth != 0
-        ):
-            raise Unsupported(
-                f"{link} allows no READ: our initiator_depth or the peer's responder_resources is 0"
-            )
-        if not isinstance(remote, RemoteRegion):
-            raise TypeError(f"{name} takes a RemoteRegion second, not {type(remote).__name__}")
-        piece, _ = locate(local, link.owners, link.pd, sink=opcode is Opcode.READ)
-        table: array[int]
-        if spans is not None:
-            table = checked_spans(
-                spans, piece.length, remote.length, capabilities.max_transfer_size
-            )
-        elif piece.length == remote.length:
-            table = whole_range(piece.length, min(capabilities.max_transfer_size, _LONGEST_REQUEST))
-        else:
-            raise InvalidArgument(
-                f"{name} needs equal lengths, and local has {piece.length} bytes while remote "
-                f"has {remote.length}: slice one of them"
-            )
-        if timeout == 0 and table:
-            raise Timeout(f"{name} always has to wait, so nothing was posted for timeout=0")
-        transfer = Transfer(opcode, piece, (remote.address, remote.rkey), table)
-        self._protocol.writes_started += opcode is Opcode.WRITE
-        return self._start(self._protocol.start_transfer, transfer)
+    ) -> None:
+        deadline_after(timeout)
+        claim = start_transfer(self._rail, call, local, remote, spans, timeout=timeout)
+        if not self._wait_or_recall(claim.operation, timeout):
+            raise self._rail.timed_out(call, timeout)
+        conclude(self._rail, claim, call, timeout)
 
-    def _start_flush(self) -> Operation:
-        self._check_open()
-        return self._start(self._protocol.start_flush, self._protocol.new_flush())
-
-    def _cancel(self, operation: Operation, why: RdmaOSError) -> float:
-        """Returns how long the caller should still wait for the operation before `_abandon`."""
-        link = self._link
-        with link.lock:
-            if not operation.done and not self._protocol.error:
-                link.guarded(operation.cancel, why)
-                link.guarded(self._protocol.advance)
-                link.changed()
-        return 0 if operation.done or isinstance(operation, Transfer) else GRACE
-
-    def _abandon(self, operation: Operation, why: RdmaOSError) -> None:
-        """Only the end of the connection takes a posted request back from an adapter."""
-        if not operation.done:
-            operation.error = operation.error or (None if self._protocol.error else why)
-            cause = "a call was interrupted while the adapter was using its buffer"
-            self._link.end(ConnectionClosed(cause, errno.ECONNABORTED))
-
-    def _collect(self, operation: Operation) -> None:
-        with self._link.lock:
-            if operation.holds_regions:
-                self._protocol.unwaited.append(operation)
-            else:
-                self._protocol.pending.discard(operation)
-            if type(operation) is Transfer and not operation.error:
-                self._moved[operation.opcode] += operation.size
-        if self._readiness:
-            self._readiness.rearm()
-
-    def _timed_out(self, call: str, timeout: float | None) -> Timeout:
-        return Timeout(f"{call} on {self._link} timed out after {timeout or 0:g} s")
-
-    def _take(self) -> bytearray | None:
-        """The next message, None if it has yet to come, or the error if it never will."""
-        link, protocol = self._link, self._protocol
-        if not (protocol.inbox or link.closing or protocol.error):
-            return None
-        with link.lock:
-            if protocol.inbox:
-                link.used = True
-                message = link.take()
-                if self._readiness:
-                    self._readiness.rearm()
-                return message
-            if not (link.closing or protocol.error):
-                return None
-        raise link.failure()
-
-    def _take_into(self, parts: list[memoryview], capacity: int) -> int | None:
-        inbox = self._protocol.inbox
-        if not (inbox or self._link.closing or self._protocol.error):
-            return None
-        with self._link.lock:
-            if inbox and (size := len(inbox[0])) > capacity:
-                raise BufferTooSmall(
-                    f"the next message has {size} bytes, and the buffer {capacity}", size=size
-                )
-            over = not inbox and self.closed
-            message = self._take() if inbox else None
-        if over:
-            raise self._link.failure()
-        if message is None:
-            return None
-        scatter(message, parts)
-        return len(message)
-
-    def _expect(self, parts: list[memoryview], may_be_cut_short: bool) -> Arrival:
-        """Let a large message be written straight into `parts`, where we could take them back."""
-        protocol = self._protocol
-        movable = self._link.device.capabilities.movable_regions
-        if type(protocol) is Framed and (movable or not may_be_cut_short):
-            with self._link.lock:
-                if protocol.landing is None and not protocol.inbox and not protocol.error:
-                    protocol.landing = Landing(protocol, parts)
-                    return Arrival(self._link, protocol.landing)
-        return self._arrival
-
-    def _landed(self, arrival: Arrival) -> int | None:
-        """After a wait: the length of the message that is in the buffers, if one is."""
-        if not (landing := arrival.landing):
-            return None
-        with self._link.lock:
-            size, landing.size = landing.size, None
-            self._link.used = True
-        if size is None:
-            self._withdraw(arrival)
-        if self._readiness:
-            self._readiness.rearm()
-        return size
-
-    def _withdraw(self, arrival: Arrival) -> None:
-        """Take the buffers back. A message that has begun to arrive in them is kept."""
-        if landing := arrival.landing:
-            why = ConnectionClosed("recv_into was interrupted")
-            with self._link.lock:
-                self._link.guarded(landing.cancel, why)
-                self._link.changed()
-            self._abandon(landing, why)
+    def _wait_or_recall(self, operation: Operation, timeout: float | None) -> bool:
+        """False if it timed out, and the connection had to end to stop it."""
+        try:
+            if operation.wait(timeout):
+                return True
+        except BaseException:
+            self._rail.recall(operation)
+            raise
+        return self._rail.recall(operation)

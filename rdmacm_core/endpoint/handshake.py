@@ -3,7 +3,7 @@
 A client that races fabrics makes several attempts, each of which arrives as an id of its own.
 
 - The application sees one request, and every attempt gets the same answer.
-- An attempt is a bare id until it is accepted, and a Link from then on. The first Link that
+- An attempt is a bare id until it is accepted, and a Rail from then on. The first Rail that
   becomes ready wins, and all other attempts are ended.
 - The state changes only here. It reaches one of its final values once, and `on_finish` is then
   called. By that time the handshake holds nothing but the winner.
@@ -19,8 +19,8 @@ from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.greeting import Greeting, Kind, refusal, room_for_user
-from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError
 from rdmacm_core.runtime.service import service
@@ -59,7 +59,7 @@ class Handshake:
         self.peer_address = first.peer_address.on(self.transport)
         self.local_address = first.local_address.on(self.transport)
         self.attempts = 0
-        self.winner: Link | None = None
+        self.winner: Rail | None = None
         self.error: RdmaError | None = None
         """Why it finished with no winner."""
         self.last_word = b""
@@ -68,7 +68,7 @@ class Handshake:
         self._config, self._capabilities = config, first.device.capabilities
         self._on_finish = on_finish
         self._requests: dict[CmId, tuple[Event, Greeting | None]] = {}
-        self._links: list[Link] = []
+        self._rails: list[Rail] = []
         self._answer = b""
         self._domain: Domain | None = None
         self.add_attempt(request, greeting)
@@ -110,8 +110,8 @@ class Handshake:
 
     def time_out(self, error: RdmaError) -> None:
         """Drop the client, unless it has committed and we have only been slow to look."""
-        for link in list(self._links):
-            self._on_link_change(link)
+        for rail in list(self._rails):
+            self._on_rail_change(rail)
         reply = refusal("it timed out", self.greeting is not None)
         self._finish(HandshakeState.FAILED, error, reply)
 
@@ -120,7 +120,7 @@ class Handshake:
             cm_id, (request, greeting) = self._requests.popitem()
             cm_id.context = None
             try:
-                link = self._accept(request, greeting)
+                rail = self._accept(request, greeting)
             except BaseException as raised:
                 turn_down(cm_id, refusal("it cannot set up a connection", greeting is not None))
                 error = as_rdma_error(raised)
@@ -128,43 +128,43 @@ class Handshake:
                 if error is None:
                     raise
             else:
-                self._on_link_change(link)
+                self._on_rail_change(rail)
 
-    def _accept(self, request: Event, greeting: Greeting | None) -> Link:
+    def _accept(self, request: Event, greeting: Greeting | None) -> Rail:
         cm_id, asked = request.id, request.param
-        link = Link(cm_id, self._config, self._domain)
+        rail = Rail(cm_id, self._config, self._domain)
         try:
-            link.meet(greeting or request.private_data, asked.initiator_depth)
-            link.setup["request"] = self.accepted_at - self.arrived_at
-            link.setup["create_qp"] = time.monotonic() - self.accepted_at
+            rail.meet(greeting or request.private_data, asked.initiator_depth)
+            rail.setup["request"] = self.accepted_at - self.arrived_at
+            rail.setup["create_qp"] = time.monotonic() - self.accepted_at
             cm_id.accept(
-                link.greeting(Kind.ACCEPT, self._answer),
-                responder_resources=min(link.depths[0], asked.responder_resources),
-                initiator_depth=min(link.depths[1], asked.initiator_depth),
+                rail.greeting(Kind.ACCEPT, self._answer),
+                responder_resources=min(rail.depths[0], asked.responder_resources),
+                initiator_depth=min(rail.depths[1], asked.initiator_depth),
             )
-            link.observe(self._on_link_change)
-            self._links.append(link)
+            rail.observe(self._on_rail_change)
+            self._rails.append(rail)
         except BaseException as error:
-            link.end(ConnectionClosed(str(error)))
+            rail.end(ConnectionClosed(str(error)))
             raise
-        return link
+        return rail
 
-    def _on_link_change(self, link: Link) -> None:
-        ready = link in self._links and link.ready  # Asking may itself bring us here.
-        if link not in self._links:
+    def _on_rail_change(self, rail: Rail) -> None:
+        ready = rail in self._rails and rail.ready  # Asking may itself bring us here.
+        if rail not in self._rails:
             return
         if ready:
-            self._links.remove(link)
-            self.winner = link
-            link.setup["handshake"] = time.monotonic() - self.accepted_at - link.setup["create_qp"]
+            self._rails.remove(rail)
+            self.winner = rail
+            rail.setup["handshake"] = time.monotonic() - self.accepted_at - rail.setup["create_qp"]
             self._finish(HandshakeState.ESTABLISHED, None, _ANOTHER_HAS_WON)
-        elif ended := link.ended:
-            self._links.remove(link)
+        elif ended := rail.ended:
+            self._rails.remove(rail)
             message = f"the handshake with {self.peer_address} failed: {ended}"
             self._fail_if_last(type(ended)(message, ended.errno))
 
     def _fail_if_last(self, error: RdmaError) -> None:
-        if not self._requests and not self._links:
+        if not self._requests and not self._rails:
             self._finish(HandshakeState.FAILED, error, b"")
 
     def _finish(self, state: HandshakeState, error: RdmaError | None, last_word: bytes) -> None:
@@ -173,8 +173,8 @@ class Handshake:
         self.state, self.error, self.last_word = state, error, last_word
         while self._requests:
             turn_down(self._requests.popitem()[0], last_word)
-        while self._links:
-            self._links.pop().end(ConnectionClosed("the client did not commit to it"))
+        while self._rails:
+            self._rails.pop().end(ConnectionClosed("the client did not commit to it"))
         self._on_finish(self)
 
 

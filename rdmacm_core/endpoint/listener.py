@@ -10,11 +10,11 @@ from rdmacm_core.address import NAME_TIMEOUT, Address
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.accept_queue import AcceptQueue
 from rdmacm_core.endpoint.binding import addresses_of, local_addresses, needs_lookup
-from rdmacm_core.endpoint.blocking import Connection
+from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
-from rdmacm_core.endpoint.link import Link
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.events import checked_private_data
 from rdmacm_core.runtime import signals
@@ -69,7 +69,7 @@ class ListenerBase:
                 refused=outcomes[HandshakeState.REFUSED] + outcomes[HandshakeState.REJECTED],
                 failed=outcomes[HandshakeState.FAILED],
                 waiting=self._queue.waiting,
-                open=len(self._queue.open_links),
+                open=len(self._queue.open_rails),
             )
 
     def fileno(self) -> int:
@@ -161,7 +161,7 @@ class RequestBase:
     def _is_finished(self) -> bool:
         return self._handshake.finished
 
-    def _finish_accept(self, timeout: float | None) -> Link:
+    def _finish_accept(self, timeout: float | None) -> Rail:
         handshake = self._handshake
         late = Timeout(f"{self.peer_address} did not finish connecting in {timeout or 0:g} s")
         with service.lock:
@@ -214,11 +214,11 @@ class Listener(ListenerBase):
         Raises `Timeout`, `InvalidState` once the listener is closed, or `DeviceRemoved`.
         """
         queue, deadline = self._queue, deadline_after(timeout)
-        while (link := queue.next_connection()) is None:
+        while (rail := queue.next_connection()) is None:
             queue.bell.wait(queue.has_connection, deadline)
             if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return Connection(link)
+        return Connection(rail)
 
     @signals.deferring
     def get_request(self, timeout: float | None = None) -> Request:

@@ -2,15 +2,20 @@
 
 import struct
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from rdmacm_core.errors import InvalidArgument, InvalidState
+from rdmacm_core.messaging._native import OUTCOME_PENDING, Operation
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import inherited
 from rdmacm_core.verbs import Access, BufferLike, Device, MemoryRegion, ProtectionDomain, Sge
 from rdmacm_core.verbs.buffers import as_bytes
 from rdmacm_core.verbs.interfaces import byte_range
+
+Buffers = BufferLike | Sequence[BufferLike]
+"""A buffer or a `Region`, or a list of them."""
 
 _ACCESS = {
     "": Access.NONE,
@@ -67,6 +72,16 @@ class RemoteRegion:
         return cls(address, rkey, length)
 
 
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A transfer's use of some registrations, none of which may close until it has stopped."""
+
+    operation: Operation
+    registrations: set["Registration"]
+    recall: Callable[[], object]
+    revoked: bool = False
+
+
 class Registration:
     """One buffer, registered on each device that needs it."""
 
@@ -96,6 +111,7 @@ class Registration:
 
     def close(self) -> None:
         if self.owner.generation == service.generation:
+            self.owner.stop_transfers(self)
             with self.owner.lock:
                 while self._regions:
                     self._regions.popitem()[1].close()
@@ -133,7 +149,10 @@ class Region:
         return Region(self._registration, self._offset + start, length)
 
     def close(self) -> None:
-        """Revoke the whole region's key. No peer touches the buffer after this returns."""
+        """Revoke the whole region's key. No peer touches the buffer after this returns.
+
+        Our own transfers that use the region are stopped first, and fail with `InvalidState`.
+        """
         self._registration.close()
 
     def __enter__(self) -> Self:
@@ -155,6 +174,8 @@ class Registrar:
         self.generation = service.generation
         self.closed = False
         self._what = what
+        self._claims: list[Claim] = []
+        self._prune_at = 0
 
     def check_open(self) -> None:
         if self.generation != service.generation:
@@ -176,11 +197,34 @@ class Registrar:
             self.registrations.add(registration)
             return Region(registration, 0, len(registration.view or b""))
 
+    def note(self, claim: Claim) -> None:
+        with self.lock:
+            if len(self._claims) >= self._prune_at:
+                self._prune()
+            self._claims.append(claim)
+
+    def stop_transfers(self, registration: Registration) -> None:
+        """Call it without the lock, since it may have to end a connection."""
+        with self.lock:
+            self._prune()
+            claims = [claim for claim in self._claims if registration in claim.registrations]
+        for claim in claims:
+            claim.revoked = True
+            claim.operation.cancel()
+        for claim in claims:
+            claim.recall()
+
     def close(self) -> None:
         with self.lock:
             self.closed = True
-            for registration in list(self.registrations):
-                registration.close()
+            registrations = list(self.registrations)
+        for registration in registrations:
+            registration.close()
+        self._claims = []
+
+    def _prune(self) -> None:
+        self._claims = [c for c in self._claims if c.operation.outcome == OUTCOME_PENDING]
+        self._prune_at = 2 * len(self._claims) + 16
 
 
 class Domain:
@@ -225,19 +269,54 @@ class Domain:
                 self._pds.popitem()[1].close()
 
 
-def locate(
-    region: Region, owners: tuple[Registrar, ...], pd: ProtectionDomain, *, sink: bool = False
-) -> tuple[Sge, int]:
-    """A region's bytes and rkey on one connection's device."""
+def _registration_of(region: Region, owners: tuple[Registrar, ...]) -> Registration:
     if not isinstance(region, Region):
         raise TypeError(f"expected a Region from register, not {type(region).__name__}")
-    registration = region._registration
-    if registration.owner not in owners:
+    if region._registration.owner not in owners:
         raise InvalidArgument(
             "the region belongs to another connection or domain; to share one, register it on a "
             "Domain and pass that to each connection"
         )
+    return region._registration
+
+
+def locate(
+    region: Region, owners: tuple[Registrar, ...], pd: ProtectionDomain, *, sink: bool = False
+) -> tuple[Sge, int]:
+    """A region's bytes and rkey on one connection's device."""
+    registration = _registration_of(region, owners)
     if sink and registration.readonly:
         raise InvalidArgument("the region's buffer is read-only, so nothing can be read into it")
     memory = registration.on(pd, sink=sink)
     return Sge(memory.address + region._offset, region._length, memory.lkey), memory.rkey
+
+
+def parts_of(
+    buffers: Buffers, owners: tuple[Registrar, ...], pd: ProtectionDomain | None, writable: bool
+) -> tuple[Any, bool]:
+    """Buffers as a Messenger takes them, and whether any comes with its keys on `pd`."""
+    if not isinstance(buffers, list | tuple):
+        part = _part(buffers, owners, pd, writable)
+        return part, type(part) is tuple
+    parts: list[Any] = []
+    try:
+        for buffer in buffers:
+            parts.append(_part(buffer, owners, pd, writable))
+    except (TypeError, InvalidArgument, InvalidState) as error:
+        raise type(error)(f"buffer {len(parts)} of the list: {error}") from None
+    return parts, pd is not None and tuple in map(type, parts)
+
+
+def _part(
+    buffer: BufferLike, owners: tuple[Registrar, ...], pd: ProtectionDomain | None, writable: bool
+) -> memoryview | tuple[memoryview, int, int, int]:
+    if type(buffer) is not Region:
+        return as_bytes(buffer, writable=writable)
+    if (whole := _registration_of(buffer, owners).view) is None:
+        raise InvalidState("the region is closed")
+    view = as_bytes(whole[buffer._offset : buffer._offset + buffer._length], writable=writable)
+    # A message lands straight in a region by the region's own key, so the peer must be let write.
+    if pd is None or (writable and "w" not in buffer.access):
+        return view
+    local, rkey = locate(buffer, owners, pd)
+    return view, local.address, local.lkey, rkey

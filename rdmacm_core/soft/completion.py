@@ -3,18 +3,16 @@
 import errno
 import struct
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from rdmacm_core.errors import InvalidArgument
 from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.soft.handles import created, failure
 from rdmacm_core.verbs import Completion, CompletionQueue, WcOpcode, WcStatus
-from rdmacm_core.verbs.interfaces import BRIEFLY, Outcome
 
 _WC = struct.Struct("=Q7IHBB")  # struct soft_wc
-_OUTCOME = struct.Struct(f"=Q3I{_WC.size - 20}x")
 _BATCH = 64
+_BRIEFLY = 1e-9
 _WITH_INV = 8
 _STATUSES = list(WcStatus)
 _OPCODES = {opcode.value: opcode for opcode in WcOpcode}
@@ -25,7 +23,6 @@ _OFFSETS = [tuple(range(0, count * _WC.size, _WC.size)) for count in range(_BATC
 
 _new = tuple.__new__
 _unpack = _WC.unpack_from
-_unpack_outcome = _OUTCOME.unpack_from
 _poll = lib.soft_cq_poll
 _spare_batches: list[tuple[Any, bytearray]] = []
 
@@ -44,10 +41,9 @@ class SoftCompletionQueue(CompletionQueue):
     def __init__(self, solicited_events: bool = False) -> None:
         self._solicited_events = solicited_events
         self.native = created(lib.soft_cq_create(), "completion queue")
-        self._outcomes = _new_batch()
 
     def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
-        return self.poll(max_entries, BRIEFLY)
+        return self.poll(max_entries, _BRIEFLY)
 
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
         if max_entries <= 0:
@@ -82,28 +78,11 @@ class SoftCompletionQueue(CompletionQueue):
         _spare_batches[:0] = (batch,)
         return found
 
-    def _poll_outcomes(self, timeout: float | None) -> Sequence[Outcome]:
-        out, view = self._outcomes
-        found: Sequence[Outcome]
-        try:
-            count = _poll(self.native, out, _BATCH, timeout != 0)
-            if count <= 0:
-                count = self._after_nothing(count, out, _BATCH, timeout)
-            if count == 1:
-                found = (_unpack_outcome(view),)
-            else:
-                found = [*_OUTCOME.iter_unpack(view[: count * _WC.size])] if count else ()
-        except BaseException:
-            lib.soft_cq_give_back(self.native, out)
-            raise
-        view[-8] = 0
-        return found
-
     def _after_nothing(self, result: int, out: Any, most: int, timeout: float | None) -> int:
         """A poll has found nothing: raise its error, or sleep for as long as `timeout` allows."""
         if result:
             raise failure(result, "completion queue")
-        if timeout is not None and timeout <= BRIEFLY:
+        if timeout is not None and timeout <= _BRIEFLY:
             return 0
         remaining = _LONGEST_SLEEP if timeout is None else timeout
         deadline = time.monotonic() + remaining

@@ -17,8 +17,6 @@ from rdmacm_core.verbs import (
 )
 from rdmacm_core.verbs.buffers import address_of
 
-_WORTH_PREFAULTING = 128 * 1024
-
 
 class SoftRegion(MemoryRegion):
     def __init__(self, pd: "SoftDomain", view: memoryview, access: Access) -> None:
@@ -41,10 +39,6 @@ class SoftRegion(MemoryRegion):
         ):
             raise InvalidState("the region is closed, or was inherited through fork")
         self.view, self.length = view, len(view)
-
-    def _prefault(self) -> None:
-        if self.length >= _WORTH_PREFAULTING:
-            lib.soft_prefault(address_of(self.view), self.length)
 
     def close(self, revoke: Any = lib.soft_pd_revoke) -> None:
         try:

@@ -1,19 +1,20 @@
-"""Hands the events that engines raise to their queue pairs, on the service."""
+"""Hands the events that C raises to queue pairs and Messengers, on the service."""
 
 import itertools
 import os
 import weakref
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.verbs import AsyncEventType
 
-if TYPE_CHECKING:
-    from rdmacm_core.soft.queues import SoftQueuePair
-
 
 class Listener(Protocol):
+    def on_event(self, code: int, detail: int) -> None: ...
+
+
+class AsyncListener(Protocol):
     def _on_async_event(self, kind: AsyncEventType) -> None: ...
 
 
@@ -22,16 +23,16 @@ class _Events:
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)
-        self._listeners: dict[int, weakref.ref[Listener]] = {}
+        self._listeners: dict[int, weakref.ref[Listener | AsyncListener]] = {}
         self._bell = -1
         self._event = ffi.new("uint64_t[4]")
         os.register_at_fork(after_in_child=self._listeners.clear)
 
-    def subscribe(self, listener: Listener) -> int:
+    def subscribe(self, listener: Listener | AsyncListener) -> int:
         if not self._listeners:
             self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             try:
-                service.add_reader(self._bell, self._deliver)
+                service.add_reader(self._bell, self.deliver)
             except BaseException:
                 os.close(self._bell)
                 raise
@@ -46,14 +47,14 @@ class _Events:
             service.remove_reader(self._bell)
             os.close(self._bell)
 
-    def _deliver(self) -> None:
-        while lib.soft_events_take(self._event):
+    def deliver(self) -> None:
+        while self._listeners and lib.soft_events_take(self._event):
             serial, code, detail, is_async = self._event
             if (reference := self._listeners.get(serial)) and (listener := reference()):
                 if is_async:
-                    listener._on_async_event(AsyncEventType(code))
+                    cast(AsyncListener, listener)._on_async_event(AsyncEventType(code))
                 else:
-                    cast("SoftQueuePair", listener).on_event(code, detail)
+                    cast(Listener, listener).on_event(code, detail)
 
 
 events = _Events()

@@ -177,9 +177,6 @@ class SoftQueuePair(QueuePair):
         table, qp, cq, pd = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)
         return table, qp, cq, pd, self._max_inline
 
-    def _cork(self, corked: bool) -> None:
-        lib.soft_qp_cork(self.native, corked)
-
     def post_send(self, *requests: SendRequest) -> None:
         try:
             packed = b"".join([self._pack(request) for request in requests])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rdmacm_core.errors import InvalidState, RdmaOSError
+from rdmacm_core.soft.events import events
 from rdmacm_core.transport import (
     Address,
     ConnParam,
@@ -45,11 +46,14 @@ class Faults:
 
     def drop(self) -> None:
         """From now on, requests, replies, data and goodbyes that this process sends vanish."""
-        self._dropping = True
+        with service.lock:
+            events.deliver()  # What has been sent already must first leave the rings.
+            self._dropping = True
 
     def cut(self) -> None:
         """End each live connection at once, with no farewell from the layers above."""
         with service.lock:
+            events.deliver()
             for id in list(self._ids):
                 id.cut()
 

@@ -5,13 +5,12 @@ one inherited through fork, raises `InvalidState`. Objects may be closed in any 
 keeps what is still in use underneath. What is dropped without `close` is freed by the collector,
 but a region lasts as long as its domain, since work requests name it only by number.
 
-A connection holds its own lock while it registers, posts, polls, arms and wakes, and the service
-takes that lock after `service.lock`. So those calls, and closing a region, must not take it.
+Registering, closing a region, posting, polling, arming and waking may be called with or without
+`service.lock`, and with locks that the service takes after it. So they must not take it.
 """
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Self
 
 from rdmacm_core.errors import InvalidArgument, Unsupported
@@ -30,10 +29,6 @@ from rdmacm_core.verbs.values import (
     SendRequest,
     Sge,
 )
-
-Outcome = tuple[int, int, int, int] | Completion
-"""A completion's id, status, opcode and length, which cost far less than all of it."""
-BRIEFLY = 1e-9
 
 _NOTHING = memoryview(b"")
 _WRITABLE = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
@@ -98,9 +93,6 @@ class MemoryRegion(Closeable):
         """
         raise Unsupported("this device cannot move a region")
 
-    def _prefault(self) -> None:
-        """A hint from a connection: all of the region is about to be written."""
-
     def close(self) -> None:
         self.view = _NOTHING
 
@@ -142,10 +134,6 @@ class CompletionQueue(Closeable):
     def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
         """Poll for some microseconds, where that has paid lately. It never sleeps."""
         return self.poll(max_entries)
-
-    def _poll_outcomes(self, timeout: float | None) -> Sequence[Outcome]:
-        """`poll`, or with `BRIEFLY` `poll_briefly`, for a connection: one thread at a time."""
-        return self.poll_briefly() if timeout == BRIEFLY else self.poll(64, timeout)
 
     @abstractmethod
     def wake(self) -> None:
@@ -308,9 +296,6 @@ class QueuePair(ReceiveQueue):
         pd that its calls take, and how many bytes can go inline. None leaves it to the rings.
         """
         return None
-
-    def _cork(self, corked: bool) -> None:
-        """A hint from a connection: what is posted while it is corked may wait and go together."""
 
     def modify(self, attr: QpAttr) -> None:
         """Apply what `CmId.init_qp_attr` gave to a QP from `ProtectionDomain.create_qp`."""

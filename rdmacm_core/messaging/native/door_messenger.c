@@ -145,16 +145,15 @@ static bool describe(struct operation *operation, const Py_buffer *pairs, const 
 static PyObject *start_transfer(Messenger *self, PyObject *arguments)
 {
     Py_buffer pairs, spans, notify;
-    int reads, columns, confirmed, listed;
+    int reads, columns, confirmed;
 
-    if (!PyArg_ParseTuple(arguments, "py*y*iz*pp", &reads, &pairs, &spans, &columns, &notify,
-                          &confirmed, &listed))
+    if (!PyArg_ParseTuple(arguments, "py*y*iz*p", &reads, &pairs, &spans, &columns, &notify,
+                          &confirmed))
         return NULL;
     Operation *operation = operation_new(self, OPERATION_TRANSFER, Py_None);
     if (operation && describe(operation->operation, &pairs, &spans, columns, &notify)) {
         operation->operation->transfer->opcode = reads ? VERBS_READ : VERBS_WRITE;
         operation->operation->transfer->confirmed = confirmed;
-        operation->operation->listed = listed;
     } else {
         Py_CLEAR(operation);
     }
@@ -162,15 +161,6 @@ static PyObject *start_transfer(Messenger *self, PyObject *arguments)
     PyBuffer_Release(&spans);
     PyBuffer_Release(&notify);
     return started(operation, PATIENCE_NONE);
-}
-
-static PyObject *start_close(Messenger *self, PyObject *abrupt)
-{
-    Operation *farewell = operation_new(self, OPERATION_CLOSE, Py_None);
-
-    if (farewell)
-        WITH_MESSENGER(self, messenger_close(m, farewell->operation, abrupt == Py_True));
-    return (PyObject *)farewell;
 }
 
 static PyObject *next_finished(Messenger *self, PyObject *Py_UNUSED(nothing))
@@ -278,11 +268,10 @@ static PyObject *status(Messenger *self, PyObject *Py_UNUSED(nothing))
         return NULL;
     struct status now = driver_status(self->driver);
     const struct counters *c = &now.counters;
-    return Py_BuildValue("iiisNKKKKKKKKKK", now.state, now.cause.kind, now.cause.code,
-                         now.cause.text, PyBool_FromLong(now.in_doubt), c->messages_sent,
-                         c->messages_received, c->bytes_sent, c->bytes_received, c->bytes_read,
-                         c->bytes_written, c->credit_waits, c->bytes_copied, c->answers,
-                         c->retired);
+    return Py_BuildValue("iiisNNKKKKKKKKK", now.state, now.cause.kind, now.cause.code,
+                         now.cause.text, PyBool_FromLong(now.opened), PyBool_FromLong(now.in_doubt),
+                         c->messages_sent, c->messages_received, c->bytes_sent, c->bytes_received,
+                         c->bytes_read, c->bytes_written, c->credit_waits, c->answers, c->retired);
 }
 
 static PyObject *descriptor(Messenger *self, PyObject *Py_UNUSED(nothing))
@@ -358,7 +347,6 @@ static PyMethodDef methods[] = {
     METHOD("call", call, METH_FASTCALL),
     METHOD("start", start, METH_FASTCALL),
     METHOD("start_transfer", start_transfer, METH_VARARGS),
-    METHOD("start_close", start_close, METH_O),
     METHOD("next_finished", next_finished, METH_NOARGS),
     METHOD("meet", meet, METH_VARARGS | METH_KEYWORDS),
     METHOD("open", open_messenger, METH_O),

@@ -259,6 +259,14 @@ static PyObject *method_watch(Operation *self, PyObject *arguments)
     return as_bool(!result);
 }
 
+static PyObject *method_enlist(Operation *self, PyObject *Py_UNUSED(nothing))
+{
+    if (!is_open(self))
+        return NULL;
+    WITHOUT_GIL(driver_enlist(self->messenger->driver, self->operation));
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_unlist(Operation *self, PyObject *Py_UNUSED(nothing))
 {
     if (!is_open(self))
@@ -283,10 +291,15 @@ static PyObject *get_serial(PyObject *object, void *Py_UNUSED(nothing))
 }
 
 static PyMethodDef methods[] = {
-    METHOD("advance", method_advance, METH_O),     METHOD("wait", method_wait, METH_O),
-    METHOD("cancel", method_cancel, METH_NOARGS),  METHOD("result", operation_result, METH_NOARGS),
-    METHOD("watch", method_watch, METH_VARARGS),   METHOD("unlist", method_unlist, METH_NOARGS),
-    METHOD("close", operation_close, METH_NOARGS), {0},
+    METHOD("advance", method_advance, METH_O),
+    METHOD("wait", method_wait, METH_O),
+    METHOD("cancel", method_cancel, METH_NOARGS),
+    METHOD("result", operation_result, METH_NOARGS),
+    METHOD("watch", method_watch, METH_VARARGS),
+    METHOD("enlist", method_enlist, METH_NOARGS),
+    METHOD("unlist", method_unlist, METH_NOARGS),
+    METHOD("close", operation_close, METH_NOARGS),
+    {0},
 };
 static PyGetSetDef properties[] = {
     {.name = "outcome", .get = get_outcome}, {.name = "serial", .get = get_serial}, {0}};

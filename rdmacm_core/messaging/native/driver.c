@@ -55,6 +55,8 @@ struct driver {
     struct verbs_handles verbs; /* its calls are the empty table once the backend is let go */
     uint64_t serial;
     unsigned generation;
+    unsigned sleepers; /* callers that may block, whether or not they do just now */
+    bool end_untold;
     struct waiter *leader;
     LIST_HEAD(, waiter) followers;
     uint64_t offer_since;
@@ -116,7 +118,12 @@ static void on_news(struct host *host, struct operation *operation)
 
 static void on_notice(struct host *host, enum notice notice, uint64_t size)
 {
-    progress->notify(of_host(host)->serial, notice, smaller(size, UINT32_MAX));
+    struct driver *driver = of_host(host);
+
+    if (notice == NOTICE_ENDED && driver->sleepers)
+        driver->end_untold = true;
+    else if (driver->serial)
+        progress->notify(driver->serial, notice, smaller(size, UINT32_MAX));
 }
 
 static void update_readiness(struct driver *driver)
@@ -401,19 +408,32 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
     }
 }
 
+/* A caller that learns of the end from its own operation needs no thread woken to tell it. */
+static void stop_sleeping(struct driver *driver, const struct operation *operation)
+{
+    driver->end_untold &= operation->outcome != OUTCOME_ENDED && !is_close(operation);
+    if (!--driver->sleepers && driver->end_untold) {
+        driver->end_untold = false;
+        on_notice(&driver->host, NOTICE_ENDED, 0);
+    }
+}
+
 size_t driver_wait(struct driver *driver, struct operation *operation, enum patience patience,
                    uint64_t deadline)
 {
     struct messenger *m = driver_enter(driver);
-    bool is_new = !operation->serial;
+    bool is_new = !operation->serial, sleeps = patience == PATIENCE_SLEEP;
 
+    driver->sleepers += sleeps;
     if (is_new)
         messenger_start(m, operation);
     if (!is_new || !holds_back(driver, operation))
         wait_for(driver, operation, patience, deadline);
     note_end_of_call(driver, operation);
     size_t wanted = operation->outcome == OUTCOME_PENDING ? messenger_wanted(m, operation) : 0;
-    depart(driver, operation->outcome == OUTCOME_PENDING && patience != PATIENCE_NONE);
+    if (sleeps)
+        stop_sleeping(driver, operation);
+    depart(driver, operation->outcome == OUTCOME_PENDING && !operation->listed);
     return wanted;
 }
 
@@ -443,6 +463,15 @@ enum outcome driver_send_copy(struct driver *driver, struct buffers *message, si
     driver->readiness.send_refused = outcome == OUTCOME_WOULD_BLOCK;
     driver_leave(driver);
     return outcome;
+}
+
+void driver_enlist(struct driver *driver, struct operation *transfer)
+{
+    driver_enter(driver);
+    transfer->listed = true;
+    if (transfer->outcome != OUTCOME_PENDING)
+        TAILQ_INSERT_TAIL(&driver->readiness.finished, transfer, link);
+    driver_leave(driver);
 }
 
 static void unlist(struct driver *driver, struct operation *transfer)
@@ -482,7 +511,7 @@ void driver_drop(struct driver *driver, struct operation *operation)
         operation->token = 0;
         driver->watch.operations--;
     }
-    if (operation->kind != OPERATION_TRANSFER && operation->kind != OPERATION_CLOSE)
+    if (operation->kind != OPERATION_TRANSFER && !is_close(operation))
         messenger_cancel(m, operation);
     if (operation->outcome == OUTCOME_PENDING && operation->kind == OPERATION_RECEIVE)
         messenger_end(m); /* nothing else would keep us from the buffers that it is giving up */
@@ -513,6 +542,7 @@ void driver_end(struct driver *driver)
     static const struct verbs nothing;
 
     progress->api->enter(&driver->engine);
+    driver->serial = 0;
     messenger_end(driver->messenger);
     while (driver->leader) {
         progress->api->leave(&driver->engine);
@@ -533,7 +563,7 @@ struct status driver_status(struct driver *driver)
 
     progress->api->enter(&driver->engine);
     struct status status = {messenger_state(m), *messenger_cause(m), messenger_counters(m),
-                            messenger_in_doubt(m)};
+                            messenger_opened(m), messenger_in_doubt(m)};
     progress->api->leave(&driver->engine);
     return status;
 }
@@ -589,10 +619,12 @@ int driver_watch(struct driver *driver, struct operation *operation, struct poll
 {
     driver_enter(driver);
     pump(driver);
-    arm(driver, true);
+    arm(driver, descriptor >= 0);
     int result = has_news(driver, operation)
                      ? 1
                      : watch_operation(driver, operation, poller, descriptor, token);
+    if (descriptor < 0 && driver->verbs.calls->hand_back)
+        driver->verbs.calls->hand_back(driver->verbs.cq);
     depart(driver, true);
     return result;
 }

@@ -29,7 +29,7 @@ struct status {
     enum messenger_state state;
     struct cause cause;
     struct counters counters;
-    bool in_doubt;
+    bool opened, in_doubt;
 };
 
 /* driver.c */
@@ -64,6 +64,7 @@ int driver_descriptor(struct driver *driver);
 void driver_close_descriptor(struct driver *driver);
 /* The serial of a listed transfer that is done, which is then no longer listed; or 0. */
 uint64_t driver_next_finished(struct driver *driver);
+void driver_enlist(struct driver *driver, struct operation *transfer);
 void driver_unlist(struct driver *driver, struct operation *transfer);
 
 /* Have the poller report token when the operation next has news, and meanwhile drive us on the

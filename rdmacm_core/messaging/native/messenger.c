@@ -173,7 +173,9 @@ static void say_goodbye(struct messenger *m, struct operation *farewell)
     if (unconfirmed(m))
         return;
     if (!m->layout.raw) {
-        work_control(m, (struct control){.kind = FRAME_CLOSE, .word = m->abrupt});
+        bool abrupt = farewell->kind == OPERATION_CLOSE_ABRUPTLY;
+
+        work_control(m, (struct control){.kind = FRAME_CLOSE, .word = abrupt});
         farewell->last_request = m->work.last + m->work.control_count;
     }
     settle(m, farewell);
@@ -228,6 +230,7 @@ void messenger_open(struct messenger *m, bool commit)
     if (m->state != MESSENGER_CONNECTING)
         return;
     m->state = MESSENGER_OPEN;
+    m->opened = true;
     if (commit)
         work_control(m, (struct control){.kind = FRAME_COMMIT});
     advance(m);
@@ -236,23 +239,6 @@ void messenger_open(struct messenger *m, bool commit)
 void messenger_set_receive_limit(struct messenger *m, uint64_t limit)
 {
     m->receiver.limit = limit;
-    advance(m);
-}
-
-void messenger_start(struct messenger *m, struct operation *operation)
-{
-    operation->serial = ++m->serials;
-    m->open_transfers += operation->kind == OPERATION_TRANSFER;
-    if (operation->kind == OPERATION_RECEIVE || operation->kind == OPERATION_PEEK)
-        receive_start(m, operation);
-    else if (m->state >= MESSENGER_CLOSING)
-        finish(m, operation, OUTCOME_ENDED);
-    else if (operation->kind == OPERATION_SEND)
-        send_start(m, operation);
-    else if (operation->kind == OPERATION_TRANSFER)
-        transfer_start(m, operation);
-    else
-        enqueue(operation->kind == OPERATION_FLUSH ? &m->flushes : &m->probes, operation);
     advance(m);
 }
 
@@ -286,19 +272,33 @@ static void give_up_all(struct messenger *m, struct operations *queue)
     }
 }
 
-void messenger_close(struct messenger *m, struct operation *farewell, bool abrupt)
+static void start_close(struct messenger *m, struct operation *farewell)
 {
     struct operations *queues[] = {&m->posted, &m->probes,   &m->flushes, &m->transfers,
                                    &m->sends,  &m->receives, &m->peeks};
 
-    farewell->serial = ++m->serials;
-    if (m->state >= MESSENGER_CLOSING)
-        return finish(m, farewell, OUTCOME_ENDED);
     m->state = MESSENGER_CLOSING;
-    m->abrupt = abrupt;
     for (size_t i = 0; i < sizeof queues / sizeof *queues; i++)
         give_up_all(m, queues[i]);
     enqueue(&m->farewell, farewell);
+}
+
+void messenger_start(struct messenger *m, struct operation *operation)
+{
+    operation->serial = ++m->serials;
+    m->open_transfers += operation->kind == OPERATION_TRANSFER;
+    if (operation->kind == OPERATION_RECEIVE || operation->kind == OPERATION_PEEK)
+        receive_start(m, operation);
+    else if (m->state >= MESSENGER_CLOSING)
+        finish(m, operation, OUTCOME_ENDED);
+    else if (is_close(operation))
+        start_close(m, operation);
+    else if (operation->kind == OPERATION_SEND)
+        send_start(m, operation);
+    else if (operation->kind == OPERATION_TRANSFER)
+        transfer_start(m, operation);
+    else
+        enqueue(operation->kind == OPERATION_FLUSH ? &m->flushes : &m->probes, operation);
     advance(m);
 }
 
@@ -360,6 +360,11 @@ bool messenger_rest(struct messenger *m)
 enum messenger_state messenger_state(const struct messenger *m)
 {
     return m->state;
+}
+
+bool messenger_opened(const struct messenger *m)
+{
+    return m->opened;
 }
 
 const struct cause *messenger_cause(const struct messenger *m)

@@ -59,7 +59,8 @@ enum operation_kind {
     OPERATION_FLUSH, /* done when the peer has all that was started before it */
     OPERATION_PROBE, /* done when the peer's adapter has answered */
     OPERATION_TRANSFER,
-    OPERATION_CLOSE,
+    OPERATION_CLOSE, /* done when the peer has all, and knows that we closed in good order */
+    OPERATION_CLOSE_ABRUPTLY, /* likewise, but it is told that we did not */
 };
 
 /* What the Messenger asks of its host. It goes on with whatever else it can meanwhile. */
@@ -118,6 +119,11 @@ struct operation {
     struct memory parts[];
 };
 
+static inline bool is_close(const struct operation *operation)
+{
+    return operation->kind >= OPERATION_CLOSE;
+}
+
 /* How this side is sized. */
 struct layout {
     bool raw;
@@ -142,9 +148,8 @@ struct terms {
 struct counters {
     uint64_t messages_sent, messages_received, bytes_sent, bytes_received;
     uint64_t bytes_read, bytes_written, credit_waits;
-    uint64_t bytes_copied; /* of messages above one frame, between the caller's memory and ours */
-    uint64_t answers;      /* receives, and READs that were answered: each shows a live peer */
-    uint64_t retired;      /* send requests */
+    uint64_t answers; /* receives, and READs that were answered: each shows a live peer */
+    uint64_t retired; /* send requests */
 };
 
 struct messenger;
@@ -170,8 +175,6 @@ void messenger_transmit(struct messenger *m);
 void messenger_start(struct messenger *m, struct operation *operation);
 /* Give up at once if that can be, or else when the adapter lets go. It may yet succeed. */
 void messenger_cancel(struct messenger *m, struct operation *operation);
-/* Start to close. The peer learns that it was in good order, or with abrupt that it was not. */
-void messenger_close(struct messenger *m, struct operation *farewell, bool abrupt);
 /* Tell the peer, if that needs no waiting, that it owes us nothing more. */
 void messenger_announce_abort(struct messenger *m);
 /* The fabric is gone: end, once the completions that came before have been handled. */
@@ -182,6 +185,8 @@ void messenger_provide(struct messenger *m, enum notice asked, const struct memo
 /* If nothing has happened since the last call, let go of spare memory and both pools. */
 bool messenger_rest(struct messenger *m);
 enum messenger_state messenger_state(const struct messenger *m);
+/* Whether the handshake was ever completed. */
+bool messenger_opened(const struct messenger *m);
 const struct cause *messenger_cause(const struct messenger *m);
 struct counters messenger_counters(const struct messenger *m);
 uint64_t messenger_completions(const struct messenger *m);

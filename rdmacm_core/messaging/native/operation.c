@@ -34,9 +34,7 @@ struct operation *operation_create_copy(struct buffers *message)
 
 void operation_free(struct operation *operation)
 {
-    if (operation->transfer)
-        free(operation->transfer->notify);
-    free(operation->transfer);
+    transfer_free(operation->transfer);
     free(operation->message);
     free(operation);
 }
@@ -72,6 +70,8 @@ static void conclude(struct messenger *m, struct operation *operation)
 {
     if (operation->covers > m->confirmed)
         m->confirmed = operation->covers;
+    if (is_close(operation))
+        fail(m, CAUSE_HOST, 0);
     finish(m, operation, operation->verdict);
 }
 

@@ -173,7 +173,7 @@ struct messenger {
     struct intake intake;
 
     uint64_t writes, confirmed; /* batches of WRITEs; those and messages that the peer has */
-    bool dropped_send, abrupt, restless;
+    bool opened, dropped_send, restless;
     uint64_t activity_at_rest;
     char frame[]; /* where an inline frame is put together */
 };
@@ -260,6 +260,7 @@ bool intake_rest(struct messenger *m);
 void intake_release(struct messenger *m);
 
 /* transfer.c */
+void transfer_free(struct transfer *transfer);
 void transfer_start(struct messenger *m, struct operation *operation);
 void transfer_advance(struct messenger *m);
 void transfer_cancel(struct messenger *m, struct operation *operation, enum outcome why);

@@ -177,7 +177,6 @@ static void add_fragment(struct messenger *m, const struct frame *frame)
     if (frame->length > message->size - receiver->fragments_size)
         return violation(m, "the peer's fragments are longer than their message");
     memcpy(message->bytes + receiver->fragments_size, frame->body, frame->length);
-    m->counters.bytes_copied += frame->length;
     if ((receiver->fragments_size += frame->length) == message->size) {
         receiver->fragments = NULL;
         deliver(m, message);
@@ -238,6 +237,7 @@ static void on_control(struct messenger *m, const struct frame *frame)
     receive_repost(m); /* before we answer, since the answer lets the peer send another */
     if (frame->kind == FRAME_COMMIT && connecting) {
         m->state = MESSENGER_OPEN;
+        m->opened = true;
         m->host->notice(m->host, NOTICE_OPEN, 0);
     } else if (grants) {
         send_on_grant(m, frame->word, grant);

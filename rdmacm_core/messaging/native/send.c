@@ -90,7 +90,6 @@ static bool send_fragment(struct messenger *m, struct operation *send)
         frame = (struct frame){.kind = FRAME_BEGIN, .size = size};
     send_credited(m, frame, &send->buffers, length);
     message->state = OUTGOING_FRAGMENTS;
-    m->counters.bytes_copied += length == size ? 0 : length;
     if ((message->offset += length) == size)
         commit(m, send);
     return true;
@@ -146,7 +145,6 @@ static bool expose(struct messenger *m, struct operation *send, struct memory *p
     }
     if (!movable(m) || !whole) {
         buffers_gather(&send->buffers, offset, piece->bytes, length);
-        m->counters.bytes_copied += length;
         piece->registered = false;
     }
     if (movable(m)) {

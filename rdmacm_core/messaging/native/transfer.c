@@ -30,6 +30,13 @@ struct transfer *transfer_create(size_t pair_count, size_t span_count, size_t co
     return transfer;
 }
 
+void transfer_free(struct transfer *transfer)
+{
+    if (transfer)
+        free(transfer->notify);
+    free(transfer);
+}
+
 static bool lies_within(const int64_t *numbers, const struct pair *pair)
 {
     uint64_t length = numbers[2];
@@ -173,15 +180,16 @@ void transfer_cancel(struct messenger *m, struct operation *operation, enum outc
 void transfer_finished(struct messenger *m, struct operation *operation, enum outcome outcome)
 {
     struct transfer *transfer = operation->transfer;
+    bool reads = transfer->opcode == VERBS_READ;
 
     m->open_transfers--;
-    if (outcome != OUTCOME_DONE)
-        return;
-    *(transfer->opcode == VERBS_READ ? &m->counters.bytes_read : &m->counters.bytes_written) +=
-        transfer->bytes;
-    if (transfer->notify) {
+    if (outcome == OUTCOME_DONE)
+        *(reads ? &m->counters.bytes_read : &m->counters.bytes_written) += transfer->bytes;
+    if (outcome == OUTCOME_DONE && transfer->notify) {
         transfer->notify->serial = ++m->serials;
         enqueue(&m->sends, transfer->notify);
         transfer->notify = NULL;
     }
+    transfer_free(transfer);
+    operation->transfer = NULL;
 }

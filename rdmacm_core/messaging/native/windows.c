@@ -102,7 +102,6 @@ static void redirect(struct messenger *m, struct operation *receive, const struc
     }
     incoming->receive = receive;
     buffers_copy(destination(incoming), from, incoming->received);
-    m->counters.bytes_copied += incoming->received;
     for (unsigned i = 0; i < m->intake.count; i++) {
         struct window *window = window_at(m, i);
 
@@ -333,10 +332,8 @@ void intake_on_written(struct messenger *m, uint32_t length)
         return;
     if (!length)
         return intake_discard(m);
-    if (window->state == WINDOW_BOUNCED) {
+    if (window->state == WINDOW_BOUNCED)
         buffers_scatter(destination(incoming), window->offset, window->bounce.bytes, length);
-        m->counters.bytes_copied += length;
-    }
     if ((incoming->received += length) == incoming->size)
         complete(m);
 }

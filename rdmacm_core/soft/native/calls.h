@@ -18,7 +18,6 @@ int64_t soft_pd_register(void *pd, uint64_t address, uint64_t length, uint32_t a
 int64_t soft_pd_alloc_window(void *pd);
 int soft_pd_move(void *pd, uint32_t key, uint64_t memory, uint64_t length, int written_only);
 void soft_pd_revoke(void *pd, uint32_t key);
-void soft_prefault(uint64_t memory, uint64_t length);
 
 void *soft_cq_create(void);
 void soft_cq_close(void *cq);

@@ -14,7 +14,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
-#include <unistd.h>
 
 #define MOST_KEYS (1 << 23) /* half of what there are, so that a free one is soon drawn */
 
@@ -210,17 +209,6 @@ int soft_pd_move(void *handle, uint32_t key, uint64_t memory, uint64_t length, i
     int error = region ? move(region, (char *)(uintptr_t)memory, length, written_only) : -EBADF;
     pthread_rwlock_unlock(&pd->lock);
     return error;
-}
-
-/* One call for fresh pages is cheaper than a fault for each, but not free for resident ones. */
-void soft_prefault(uint64_t memory, uint64_t length)
-{
-    enum { POPULATE_WRITE = 23 }; /* Linux refuses it before 5.14, which does no harm */
-    uintptr_t page = getpagesize(), start = memory & -page, middle = (memory + length / 2) & -page;
-    unsigned char resident;
-
-    if (!mincore((void *)middle, 1, &resident) && !(resident & 1))
-        madvise((void *)start, memory + length - start, POPULATE_WRITE);
 }
 
 static void unbind(struct region *window)

@@ -1,9 +1,8 @@
 /* The soft backends as a Messenger sees them. The queue pair and its queue are that one's alone. */
 #include "core.h"
 
-#include <errno.h>
-#include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "../../messaging/native/verbs.h"
 
@@ -77,10 +76,16 @@ static int move(void *pd, uint32_t key, void *memory, size_t length, bool writte
     return soft_pd_move(pd, key, (uintptr_t)memory, length, written_only);
 }
 
+/* One call for fresh pages is cheaper than a fault for each, but not free for resident ones. */
 static void prefault(void *memory, size_t length)
 {
-    if (length >= WORTH_PREFAULTING)
-        soft_prefault((uintptr_t)memory, length);
+    enum { POPULATE_WRITE = 23 }; /* Linux refuses it before 5.14, which does no harm */
+    uintptr_t at = (uintptr_t)memory, page = getpagesize();
+    uintptr_t start = at & -page, middle = (at + length / 2) & -page;
+    unsigned char resident;
+
+    if (length >= WORTH_PREFAULTING && !mincore((void *)middle, 1, &resident) && !(resident & 1))
+        madvise((void *)start, at + length - start, POPULATE_WRITE);
 }
 
 static void discard_slots(void *handle, void *memory, size_t length)

@@ -1,0 +1,69 @@
+"""Closes the connections that are open when the process ends, so that nothing sent is lost."""
+
+import atexit
+import logging
+import sys
+import threading
+import time
+
+from rdmacm_core.endpoint.rail import RailState, live_rails
+from rdmacm_core.runtime.service import service
+
+log = logging.getLogger("rdmacm.endpoint")
+
+_POLL_INTERVAL = 0.001
+_worker_generation = -1
+
+
+def _close_all(crashed: bool) -> None:
+    with service.lock:
+        rails = list(live_rails)
+        began = time.monotonic()
+        for rail in rails:
+            if rail.state is RailState.OPEN:
+                rail.close_in_background(abruptly=crashed)
+    for rail in rails:
+        while rail.state is RailState.CLOSING and time.monotonic() < began + rail.config.linger:
+            time.sleep(_POLL_INTERVAL)
+        if rail.state is RailState.CLOSING and (error := rail.finish_close(rail.config.linger)):
+            log.warning("%s", error)
+        rail.abort()
+
+
+class _AfterExitHandlers:
+    """Handlers that were registered before ours run after it, and may still need connections.
+
+    So we close them only when `atexit` lets go of its arguments, having run every handler.
+    """
+
+    def __del__(self) -> None:
+        _close_all(crashed=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+
+
+atexit.register(id, _AfterExitHandlers())
+
+
+def cover_worker() -> None:
+    """A `multiprocessing` worker skips `atexit`, so use the finalizers that it does run."""
+    global _worker_generation
+    multiprocessing = sys.modules.get("multiprocessing")
+    covered = _worker_generation == service.generation
+    if not covered and multiprocessing and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _close_after_other_threads, exitpriority=-100)
+        _worker_generation = service.generation
+
+
+def _close_after_other_threads() -> None:
+    """The worker joins its threads after its finalizers, and they may still need connections."""
+    error = sys.exception()
+    crashed = error is not None and not isinstance(error, SystemExit)
+
+    def close() -> None:
+        ours = threading.current_thread(), threading.main_thread()
+        while others := [t for t in threading.enumerate() if not t.daemon and t not in ours]:
+            others[0].join()
+        _close_all(crashed)
+
+    threading.Thread(target=close, name="rdmacm-exit", daemon=False).start()

@@ -1,0 +1,101 @@
+"""Sizes a connection from its settings, its device and the limit on locked memory."""
+
+import resource
+from pathlib import Path
+from typing import NamedTuple
+
+from rdmacm_core.config import EndpointConfig
+from rdmacm_core.errors import ConfigError
+from rdmacm_core.verbs import Device
+
+KIB = 1024
+MIB = KIB * KIB
+SPARE_SLOTS = 8
+"""Receives beyond the credits, for the frames that take none."""
+
+_SLOT_SIZE, _CREDITS = 4 * KIB + 64, 32  # A 4 KiB message fits with its header.
+_THRIFTY_SLOT_SIZE, _THRIFTY_CREDITS = KIB + 64, 16
+_AMPLE_LIMIT = 64 * MIB
+_LARGEST_FRAME = 64 * KIB
+_LARGEST_POOL = 2 * MIB
+_SHORT_FRAME = 32  # The send ring starts with one slot of this size for each place in the queue.
+_READ_DEPTH = 128
+_CAP_IPC_LOCK = 14
+
+
+class Layout(NamedTuple):
+    """How one side of a connection is sized. `struct layout` in messenger.h explains most."""
+
+    slot_size: int
+    slot_count: int
+    send_depth: int
+    max_frame: int
+    max_inline: int
+    """What the queue pair is asked for."""
+    ring_size: int
+    pool_size: int
+    max_request: int
+    transfer_budget: int
+
+    @property
+    def slots_size(self) -> int:
+        return self.slot_size * self.slot_count
+
+
+def layout_for(config: EndpointConfig, device: Device) -> Layout:
+    """Raises `ConfigError` for settings that the device cannot honour."""
+    capabilities = device.capabilities
+    pinned = capabilities.pins_memory
+    limit = lockable_bytes() if pinned else None
+    thrifty = limit is not None and limit < _AMPLE_LIMIT
+    if config.framing == "raw":
+        slot_size, max_frame = config.recv_size or 64 * KIB, _SLOT_SIZE
+        slot_count = config.recv_depth or (32 if pinned else 128)
+    else:
+        slot_size = config.recv_size or (_THRIFTY_SLOT_SIZE if thrifty else _SLOT_SIZE)
+        max_frame = min(slot_size, _LARGEST_FRAME)
+        credits = config.recv_depth or (_THRIFTY_CREDITS if thrifty else _CREDITS)
+        slot_count = credits + SPARE_SLOTS
+    if slot_count > capabilities.max_queue_depth:
+        raise ConfigError(f"recv_depth is above what device {device.name} can post")
+    depth = 60 if pinned else 128  # Adapters round up to a power of two, after some spares.
+    # With less than three frames, a full ring might hold no signalled request to free it.
+    ring_size = depth * _SHORT_FRAME + max(3 * max_frame, 12 * KIB if thrifty else 64 * KIB)
+    return Layout(
+        slot_size=slot_size,
+        slot_count=slot_count,
+        send_depth=depth,
+        max_frame=max_frame,
+        max_inline=64 if pinned else max_frame,
+        ring_size=ring_size if pinned else 0,
+        pool_size=_LARGEST_POOL if limit is None else min(limit // 32, _LARGEST_POOL),
+        max_request=min(4 * MIB, capabilities.max_transfer_size),
+        transfer_budget=4 * MIB if pinned else 2 * MIB,
+    )
+
+
+def read_depths(config: EndpointConfig, device: Device) -> tuple[int, int]:
+    """Responder resources and initiator depth, as the handshake carries them."""
+    limit = device.capabilities.max_read_depth
+    depths = []
+    for name in ("responder_resources", "initiator_depth"):
+        depth = getattr(config, name)
+        if depth is None:
+            depth = min(_READ_DEPTH, limit)
+        elif depth > limit:
+            raise ConfigError(f"{name} is {depth}, and device {device.name} allows {limit}")
+        # Message framing confirms by a READ, even where the user's own are turned off.
+        depths.append(max(depth, min(limit, config.framing == "message")))
+    return depths[0], depths[1]
+
+
+def lockable_bytes() -> int | None:
+    """The limit on locked memory, or None if it has none or CAP_IPC_LOCK lifts it."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    status = Path("/proc/self/status").read_bytes()
+    capable = int(status.partition(b"\nCapEff:")[2].split()[0], 16) >> _CAP_IPC_LOCK & 1
+    # The capability counts only in the first user namespace, which maps every id.
+    ids = Path("/proc/self/uid_map")
+    return None if capable and (not ids.exists() or b"4294967295" in ids.read_bytes()) else limit
