@@ -212,12 +212,13 @@ def _fault_of(span: list[int], pairs: list[tuple[Region, RemoteRegion]]) -> str:
     if named and not 0 <= named[0] < len(pairs):
         return f"names pair {named[0]}, and there are {len(pairs)}"
     for index in named or range(len(pairs)):
-        sides = zip(("local", "remote"), (local_offset, remote_offset), pairs[index], strict=True)
-        for side, offset, region in sides:
-            if min(offset, length) >= 0 and offset + length > len(region):
+        local, remote = pairs[index]
+        sides = ("local", local_offset, len(local)), ("remote", remote_offset, len(remote))
+        for side, offset, size in sides:
+            if min(offset, length) >= 0 and offset + length > size:
                 where = f", in pair {index}" * (len(pairs) > 1)
                 end = offset + length
-                return f"ends at byte {end} of a {side} region of {len(region)} bytes{where}"
+                return f"ends at byte {end} of a {side} region of {size} bytes{where}"
     return "has a negative offset or length"
 
 

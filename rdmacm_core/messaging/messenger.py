@@ -213,8 +213,7 @@ class Messenger:
             case _native.CAUSE_NO_MEMORY:
                 return ConnectionClosed("there is no memory for a message", errno.ENOMEM)
             case _native.CAUSE_COMPLETION if status.code != WcStatus.WR_FLUSH_ERR:
-                known = status.code in iter(WcStatus)
-                failure = WcStatus(status.code) if known else WcStatus.GENERAL_ERR
+                failure = WcStatus(min(status.code, WcStatus.GENERAL_ERR))
                 words = _FAILED_REQUESTS.get(failure, "a request failed")
                 code = errno.ETIMEDOUT if failure is WcStatus.RETRY_EXC_ERR else None
                 return ConnectionClosed(f"{words} ({failure.name})", code)
@@ -245,7 +244,7 @@ class Messenger:
         if code == _native.NOTICE_POSTED:
             self.catch_up()
         elif code == _native.NOTICE_WANTS_REST:
-            self._rest()
+            self._plan_rest()
         elif code in (_native.NOTICE_WANTS_WINDOWS, _native.NOTICE_WANTS_STAGING):
             self._provide(code, detail)
         else:
@@ -281,12 +280,14 @@ class Messenger:
                     return None
                 size = max(size // 4, least)
 
-    def _rest(self) -> None:
+    def _plan_rest(self) -> None:
         if self._rest_timer:
             self._rest_timer.cancel()
-        self._rest_timer = service.call_later(
-            REST_INTERVAL, lambda: self._try_rest() or self._rest()
-        )
+        self._rest_timer = service.call_later(REST_INTERVAL, self._rest)
+
+    def _rest(self) -> None:
+        if not self._try_rest():
+            self._plan_rest()
 
     def _try_rest(self) -> bool:
         if rested := self.native.rest():
