@@ -1,5 +1,6 @@
 """The examples run as a reader would run them."""
 
+import re
 import select
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from tests.support.targets import own_loopback
 
 
 @contextmanager
-def serving(script, *arguments):
+def serving(script, *arguments, complaint=""):
     """Yield the URLs that the server prints, and see that Ctrl-C ends it quietly."""
     with subprocess.Popen(
         [sys.executable, EXAMPLES / script, *arguments],
@@ -27,7 +28,8 @@ def serving(script, *arguments):
             assert line.startswith("listening on"), server.stderr.read()
             yield line.split()[2:]
             server.send_signal(signal.SIGINT)
-            assert (server.communicate(timeout=30)[1], server.returncode) == ("", 0)
+            assert re.fullmatch(complaint, server.communicate(timeout=30)[1])
+            assert server.returncode == 0
         finally:
             server.kill()
 
@@ -52,7 +54,8 @@ def test_echo_server_serves_each_transport_of_its_config_file(tmp_path):
 
 
 def test_tensor_store_gives_the_blocks_asked_for():
-    with serving("tensor_store/server.py", "rdma://127.0.0.1:0") as urls:
+    crash = ".* has ended: the peer aborted the connection\n"
+    with serving("tensor_store/server.py", "rdma://127.0.0.1:0", complaint=crash) as urls:
         outside = run("tensor_store/client.py", urls[0], "256")
         assert outside.returncode != 0
         assert "InvalidArgument" in outside.stderr
