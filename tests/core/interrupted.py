@@ -1,10 +1,12 @@
-"""Connects and closes while SIGALRM's handler raises, at moments that a seed chooses.
+"""Makes and ends connections while SIGALRM's handler raises, at moments that a seed chooses.
 
 It runs as a process of its own: `python interrupted.py URL STEP TRIES`, against an echo server.
 """
 
 import asyncio
+import contextlib
 import gc
+import logging
 import os
 import random
 import signal
@@ -55,8 +57,39 @@ def descriptors_at_rest(expected=None):
             return found
 
 
+def serve_one(step, delay):
+    """Listen and take one client, with the alarm in `listen`, `accept` or a request's `accept`."""
+
+    def client():
+        with contextlib.suppress(rdma.RdmaError):
+            rdma.connect(listener.addresses[0]).abort()
+
+    def timed(name, call):
+        nonlocal took
+        if name != step:
+            return call()
+        began = time.monotonic()
+        result = call_with_alarm(call, delay)
+        took = time.monotonic() - began
+        return result
+
+    logging.getLogger("rdmacm.endpoint").setLevel(logging.ERROR)  # Clients are turned away.
+    took = 0
+    if listener := timed("listen", lambda: rdma.listen("iwarp://127.0.0.1:0")):
+        with listener:
+            (thread := threading.Thread(target=client)).start()
+            taker = listener.get_request() if step == "request" else listener
+            if conn := timed("request" if step == "request" else "accept", taker.accept):
+                conn.abort()
+            del taker
+        thread.join()
+    return took
+
+
 def attempt(url, step, delay):
     """Returns how long the step took."""
+    if step in ("listen", "accept", "request"):
+        return serve_one(step, delay)
     conn = rdma.connect(url) if step == "close" else None
     if conn:
         conn.send(b"something to linger for")

@@ -59,6 +59,9 @@ def echo_server(url):
     [
         ("iwarp", "connect", 300),
         ("iwarp", "start", 12),
+        ("iwarp", "listen", 60),
+        ("iwarp", "accept", 60),
+        ("iwarp", "request", 60),
         ("roce", "connect", 100),
         ("ib", "connect", 60),
     ],
