@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-network test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -11,7 +11,7 @@ demo: $(VENV)/.built
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
-test-burst test-released: test-%: $(VENV)/.built $(VENV)/.extra-test
+test-burst test-network test-released: test-%: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m $* $(ARGS)
 
 test-adapters: $(VENV)/.built $(VENV)/.extra-test

@@ -98,6 +98,7 @@ class Binding:
     """
 
     transport_id: TransportId
+    under_wildcard = False
 
     def __init__(self, cm_id: "CmId", fabric: Fabric) -> None:
         choice = cm_id._choice

@@ -55,6 +55,8 @@ class IdOwner(Protocol):
     """Those that the user has set so far. Read them when they are needed."""
     device_name: str | None
     """The device that the user demands. A transport that has no such device is not asked."""
+    under_wildcard: bool
+    """Whether the id is bound to one address on behalf of a listener on all of them."""
 
     def report(
         self,

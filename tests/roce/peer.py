@@ -8,6 +8,7 @@ Python starts slowly in the lab's guest, so one run plays every scenario, and pr
 
 import itertools
 import random
+import select
 import struct
 import sys
 import threading
@@ -17,7 +18,19 @@ from contextlib import ExitStack
 
 import rdmacm_core as rdma
 from rdmacm_core import CmId, PortSpace
-from rdmacm_core.verbs import GRH_SIZE, Access, Destination, Opcode, RecvRequest, SendRequest
+from rdmacm_core.verbs import (
+    GRH_SIZE,
+    Access,
+    AsyncEventType,
+    Destination,
+    Opcode,
+    QpType,
+    RecvRequest,
+    SendRequest,
+    SolicitedRequest,
+    WcOpcode,
+    WcStatus,
+)
 
 PATIENCE = 150
 FIRST_PORT = 7500
@@ -62,16 +75,16 @@ class Peer(ExitStack):
         made.listen()
         return made
 
-    def client(self, port, *arguments, **settings):
+    def client(self, port, *arguments, qp_type=None, **settings):
         made = self.new_id(*arguments, **settings)
         made.resolve_addr((self.other, port), timeout=PATIENCE)
         made.resolve_route()
-        made.create_qp(max_inline_data=16)
+        made.create_qp(max_inline_data=16, qp_type=qp_type)
         return made
 
-    def child(self, listener):
+    def child(self, listener, qp_type=None):
         made = self.enter_context(listener.get_request(PATIENCE))
-        made.create_qp(max_inline_data=16)
+        made.create_qp(max_inline_data=16, qp_type=qp_type)
         return made
 
     def region(self, cm_id, content):
@@ -171,6 +184,109 @@ def drive_atomics(peer, port):
     assert [view.cast("Q")[0] for view in peer.borrow(port, requests)] == [40, 42, 42]
 
 
+def serve_windows(peer, port):
+    """Lend a window three times. The client invalidates it twice, and then we do."""
+    listener = peer.listener(port)
+    yield
+    child = peer.child(listener)
+    events = peer.enter_context(child.pd.device.open_events())
+    region = peer.enter_context(
+        child.pd.register(bytearray(noise(3000)), Access.LOCAL_WRITE | Access.MW_BIND)
+    )
+    window = peer.enter_context(child.pd.alloc_window())
+    landings = [peer.expect(child, 3000) for _ in range(3)]
+    child.accept(timeout=PATIENCE)
+    completed(child.recv_cq)
+    for landing in *landings[1:], None:
+        key = child.qp.bind_window(window, region, Access.REMOTE_READ)
+        assert completed(child.send_cq).opcode is WcOpcode.BIND_MW
+        if landing is None:
+            child.qp.post_send(SendRequest(Opcode.LOCAL_INV, rkey=key))
+            assert completed(child.send_cq).opcode is WcOpcode.LOCAL_INV
+        child.qp.send_inline(TOKEN.pack(region.address, key))
+        if landing is not None:
+            arrived = completed(child.recv_cq)
+            assert arrived.invalidated_rkey == key
+            assert landing.view[: arrived.byte_len] == noise(3000)[: arrived.byte_len]
+    if peer.backend == "soft":
+        while (event := events.get(PATIENCE)).source is not child.qp:
+            pass
+        assert event.type is AsyncEventType.QP_ACCESS_ERR
+
+
+def drive_windows(peer, port):
+    client = peer.client(port)
+    tokens = [peer.expect(client, TOKEN.size) for _ in range(3)]
+    client.connect(timeout=PATIENCE)
+    client.qp.send_inline(b"ready")
+    for token, size in zip(tokens, (8, 3000, None), strict=True):
+        completed(client.recv_cq)
+        address, key = TOKEN.unpack(token.view)
+        copy = peer.region(client, 3000)
+        client.qp.post_send(SendRequest(Opcode.READ, [copy[:]], remote_address=address, rkey=key))
+        (read,) = client.send_cq.poll(1, PATIENCE)
+        assert read.status is (WcStatus.SUCCESS if size else WcStatus.REM_ACCESS_ERR), read
+        if size:
+            client.qp.post_send(SendRequest(Opcode.SEND_WITH_INV, [copy[:size]], rkey=key))
+            completed(client.send_cq)
+
+
+def serve_solicited(peer, port):
+    listener = peer.listener(port)
+    yield
+    child = peer.child(listener)
+    plain, _ = peer.expect(child, 5), peer.expect(child, 3000)
+    descriptor = child.recv_cq.fileno()
+    child.recv_cq.arm_solicited()
+    child.accept(timeout=PATIENCE)
+    deadline = time.monotonic() + PATIENCE
+    while plain.view != b"plain" and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not select.select([descriptor], [], [], 0.3)[0]
+    child.qp.send_inline(b"wake me")
+    assert select.select([descriptor], [], [], PATIENCE)[0]
+    assert [completed(child.recv_cq).byte_len for _ in range(2)] == [5, 3000]
+
+
+def drive_solicited(peer, port):
+    client = peer.client(port)
+    peer.expect(client, 7)
+    client.connect(timeout=PATIENCE)
+    client.qp.send_inline(b"plain")
+    completed(client.recv_cq)
+    client.qp.post_send(SolicitedRequest(Opcode.SEND, [peer.region(client, 3000)[:]]))
+    completed(client.send_cq)
+
+
+def serve_unreliable(peer, port):
+    listener = peer.listener(port)
+    yield
+    child = peer.child(listener, QpType.UC)
+    target, landings = peer.region(child, 5000), [peer.expect(child, 5000) for _ in range(3)]
+    child.accept(TOKEN.pack(target.address, target.rkey), timeout=PATIENCE)
+    arrived = [completed(child.recv_cq) for _ in landings]
+    assert [(each.byte_len, each.imm_data) for each in arrived] == [(1, None), (5000, 7), (5000, 8)]
+    assert landings[1].view == target.view == noise(5000)
+    child.qp.post_send(SendRequest(Opcode.SEND, [target[:]]))
+    completed(child.send_cq)
+
+
+def drive_unreliable(peer, port):
+    client = peer.client(port, qp_type=QpType.UC)
+    source, echo = peer.region(client, noise(5000)), peer.expect(client, 5000)
+    client.connect(timeout=PATIENCE)
+    address, key = TOKEN.unpack_from(client.event.private_data)
+    client.qp.post_send(
+        SendRequest(Opcode.SEND, [source[:1]]),
+        SendRequest(Opcode.SEND_WITH_IMM, [source[:]], imm_data=7),
+        SendRequest(
+            Opcode.WRITE_WITH_IMM, [source[:]], remote_address=address, rkey=key, imm_data=8
+        ),
+    )
+    completed(client.recv_cq)
+    assert echo.view == noise(5000)
+
+
 def join(peer, server):
     member = peer.new_id(PortSpace.UDP)
     member.bind_addr((peer.host, 0))
@@ -243,6 +359,9 @@ SCENARIOS = [
     "nobody_listening",
     "late_accept",
     "atomics",
+    "windows",
+    "solicited",
+    "unreliable",
     "multicast",
     "connection",
     "loss",

@@ -149,6 +149,14 @@ def test_unequal_mtus_settle_on_the_smaller(own, asked, allowed):
     assert adapter.counters()["received"] - before["received"] >= 1024
 
 
+def test_a_listener_says_that_it_turned_a_larger_mtu_away(own, caplog, monkeypatch):
+    monkeypatch.setattr("rdmacm_core.runtime.throttle.BURST", 10**6)  # Other tests have used it up.
+    source = loopback_host()
+    connect(own, listen(own, mtu=1024), source)
+    (warning,) = [each.getMessage() for each in caplog.records if each.name == "rdmacm.roce"]
+    assert f"turned away {source}, which asked for a RoCE MTU of 4096 where ours is 1024" in warning
+
+
 def test_a_bad_network_loses_no_connection_and_no_byte(own):
     timers = {"cm_response_timeout": 11, "ack_timeout": 14}
     hosts = loopback_host(), loopback_host()

@@ -10,13 +10,17 @@ IP_HEADER_SIZE = _WIRE.size
 
 
 class IpHeader(NamedTuple):
-    """Both addresses have 4 bytes, or both 16. The destination port is in the service id."""
+    """What a request says of its IP addresses: `source`, `source_port` and `destination`.
+
+    Both addresses have 4 bytes, or both 16. The destination port is in the service id.
+    """
 
     source: bytes
     source_port: int
     destination: bytes
 
     def to_bytes(self) -> bytes:
+        """Return the header as it opens a request's private data."""
         source, port, destination = self
         version = 4 if len(source) == 4 else 6
         # IPv4 follows twelve zero bytes. It is not the ::ffff: form that GIDs use.
@@ -26,6 +30,7 @@ class IpHeader(NamedTuple):
 
     @classmethod
     def from_bytes(cls, private_data: bytes) -> "IpHeader":
+        """Read the start of a request's private data. Raises `MalformedMessage`."""
         if len(private_data) < IP_HEADER_SIZE:
             raise MalformedMessage(f"{len(private_data)} bytes are too few for an IP header")
         header_version, version, port, source, destination = _WIRE.unpack_from(private_data)

@@ -5,8 +5,9 @@ serves an address, and what the paths and multicast groups are.
 """
 
 from rdmacm_ib.cm.codes import RejectReason
+from rdmacm_ib.cm.ip_header import IpHeader
 from rdmacm_ib.cm.routes import Hop, Refusal, Route
 from rdmacm_ib.cma.agent import CmAgent, mtu_code
 from rdmacm_ib.cma.id import IbCmId
 
-__all__ = ["CmAgent", "Hop", "IbCmId", "Refusal", "RejectReason", "Route", "mtu_code"]
+__all__ = ["CmAgent", "Hop", "IbCmId", "IpHeader", "Refusal", "RejectReason", "Route", "mtu_code"]

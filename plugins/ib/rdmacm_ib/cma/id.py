@@ -3,7 +3,7 @@
 Invariants:
 - `service.lock` is held in every call and notice.
 - From `attach`, or a child's birth, until `close`, the id counts as one user of its agent.
-- It has one `Connection` at a time. A second is made only to ask again with a smaller MTU.
+- It has one `Connection` at a time. A second is made only to ask again by another path.
 - A QP that the id made is in RTS before the REP or RTU leaves, so data may follow either at once.
 """
 
@@ -105,6 +105,10 @@ class IbCmId(TransportId):
     def accept_path(self, path: PathRecord, sender: Hop | None) -> Route:
         """Check a path that a peer proposes to this listener or connection, or raise `Refusal`."""
         return self.agent.route(path, sender)
+
+    def detour(self) -> PathRecord | None:
+        """Another path to `peer_address`, to try now that nobody listens at the end of `path`."""
+        return None
 
     def home(self) -> Hop:
         """The port and P_Key index of a QP that is made before there is a path."""
@@ -414,9 +418,12 @@ class IbCmId(TransportId):
     def _on_reject(self, rej: Rej) -> None:
         if rej.reason == RejectReason.INVALID_MTU and self._retry_smaller(rej):
             return
-        self._flush()
         refused = rej.reason in _UNHEARD or rej.info == NO_LISTENER
-        if refused and rej.reason != RejectReason.NO_RESOURCES:
+        unheard = refused and rej.reason != RejectReason.NO_RESOURCES
+        if unheard and self._take_detour():
+            return
+        self._flush()
+        if unheard:
             cause = "nobody listens there"
         elif rej.reason == RejectReason.CONSUMER:
             cause = "the peer rejected it"
@@ -442,9 +449,19 @@ class IbCmId(TransportId):
         self.connect(self._asked)
         return True
 
+    def _take_detour(self) -> bool:
+        connection = self._connected()
+        if not connection.active or connection.remote_id or (path := self.detour()) is None:
+            return False
+        self._use_paths([path])
+        self.connect(self._asked)
+        return True
+
     def _on_resolved(self, reply: SidrRep) -> None:
         if reply.status:
             unheard = reply.status == SidrStatus.UNSUPPORTED_SERVICE
+            if unheard and self._take_detour():
+                return
             cause = "nobody listens there" if unheard else describe(SidrStatus, reply.status)
             self.owner.report(
                 EventType.UNREACHABLE,

@@ -1,8 +1,10 @@
 """All that RoCE adds to an id of the IB CM: its addresses and paths come from IP."""
 
 import errno
+import logging
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from rdmacm_core import ConfigError, RdmaOSError, Unsupported
 from rdmacm_core.transport import (
@@ -10,17 +12,21 @@ from rdmacm_core.transport import (
     EventType,
     IdOwner,
     NotMine,
+    ThrottledLog,
     Transport,
     interface_addresses,
 )
-from rdmacm_core.verbs import AhAttr, QpType
+from rdmacm_core.verbs import AhAttr
 from rdmacm_ib import PathRecord
-from rdmacm_ib.cma import Hop, IbCmId, Refusal, RejectReason, Route, mtu_code
+from rdmacm_ib.cma import Hop, IbCmId, IpHeader, Refusal, RejectReason, Route, mtu_code
 from rdmacm_roce.soft.adapters import Adapters
 from rdmacm_roce.soft.interfaces import device_name, interface_of
 from rdmacm_roce.soft.link import PortTaken, UdpLink
 from rdmacm_roce.soft.routes import ROCE_PORT, gid_for, ip_of, route_to
 
+_refusals = ThrottledLog(logging.getLogger("rdmacm.roce"))
+
+_LOCALHOST = Address("127.0.0.1")
 _HOP_LIMIT = 64
 _PACKET_LIFE = 16  # Linux's choice, which makes the ACK timeout half a second.
 
@@ -72,14 +78,39 @@ class RoceId(IbCmId):
         )
         return [path]
 
+    def detour(self) -> PathRecord | None:
+        """A wildcard listener cannot take port 4791 on all of 127.0.0.0/8, since its clients need
+        addresses there. So it serves them all from the adapter of 127.0.0.1."""
+        path, peer, localhost = self.path, self.peer_address, gid_for(_LOCALHOST)
+        assert path is not None and peer is not None
+        if peer.family == socket.AF_INET and peer.is_loopback and path.dgid != localhost:
+            return path._replace(dgid=localhost)
+        return None
+
+    def request_addresses(self, header: IpHeader) -> tuple[Address, Address] | None:
+        ours, asked = self.local_address, header.destination
+        assert ours is not None
+        is_alias = len(asked) == 4 and asked[0] == 127 and asked != ours.packed
+        if is_alias and ours.host == _LOCALHOST.host and self.owner.under_wildcard:
+            local = Address(socket.inet_ntoa(asked), ours.port)
+            return local, Address(socket.inet_ntoa(header.source), header.source_port)
+        return super().request_addresses(header)
+
     def accept_path(self, path: PathRecord, sender: Hop | None) -> Route:
         """Linux takes any MTU here, and then loses every large packet."""
-        route = super().accept_path(path, sender)
+        most = mtu_code(self.agent.adapter.ports[0].mtu)
+        route = super().accept_path(path._replace(mtu=most) if path.mtu > most else path, sender)
+        client = ip_of(path.dgid)
         try:
-            mtu = self._mtu_to(ip_of(path.dgid))
+            mtu = self._mtu_to(client)
         except RdmaOSError as error:
             raise Refusal(RejectReason.INVALID_GID, str(error)) from error
-        if path.mtu > mtu_code(mtu) and self.owner.qp_type != QpType.UD:
+        if path.mtu > mtu_code(mtu):
+            _refusals.warning(
+                "%s turned away %s, which asked for a RoCE MTU of %d where ours is %d. A soft "
+                "client asks again with ours; any other needs the two links' MTUs to match",
+                *(self.local_address, client.host, 128 << path.mtu, mtu),
+            )
             raise Refusal(
                 RejectReason.INVALID_MTU, f"our MTU is {mtu}", bytes([mtu_code(mtu) << 4])
             )
@@ -92,10 +123,25 @@ class RoceId(IbCmId):
         return AhAttr(gid_for(group), True, hop_limit=_HOP_LIMIT, traffic_class=self.tos)
 
     def explain_silence(self) -> str:
-        return (
+        return self._explain_device() + (
             f"we speak RoCE v2, so the peer may have only v1, or UDP port {ROCE_PORT} "
             "may be filtered or pass through NAT"
         )
+
+    def _explain_device(self) -> str:
+        """Packets leave by the route, whichever interface has their source address."""
+        local, peer, device = self.local_address, self.peer_address, self.device
+        if local is None or peer is None or device is None or interface_of(Address(peer.host)):
+            return ""
+        with suppress(RdmaOSError):
+            routed = interface_of(route_to(peer).source)
+            if routed and device_name(routed) != device.name:
+                return (
+                    f"we send from {local.host} on device {device.name}, but the route to "
+                    f"{peer.host} leads through {device_name(routed)}, so the peer may have no way "
+                    "back; also, "
+                )
+        return ""
 
     def _sources_for(self, destination: Address) -> Iterable[Address]:
         wanted = self.owner.device_name
