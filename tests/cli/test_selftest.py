@@ -23,10 +23,11 @@ def named(verdict, report):
     return set(re.findall(rf"^{verdict} +(.+?) +\d+\.\d s", report, re.MULTILINE))
 
 
-def test_a_device_that_has_everything_passes_everything(rdmacm):
+def test_a_device_that_has_everything_passes_everything_quietly(rdmacm, caplog):
     outcome = rdmacm("selftest", f"roce://{own_loopback()}", *SMALL)
     assert outcome.code == 0 and "0 failed, 0 skipped" in outcome.out, outcome.out
     assert "soft roce (no adapter is used)" in outcome.out
+    assert caplog.messages == []
 
 
 def test_a_device_that_spoils_one_bit_of_one_write_fails_that_check_alone(rdmacm, tmp_path):

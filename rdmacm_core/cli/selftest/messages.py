@@ -12,7 +12,7 @@ from rdmacm_core.cli import measure
 from rdmacm_core.cli.output import format_rate, format_size, format_time
 from rdmacm_core.cli.selftest.rig import Check, Rig, failure_of, require, require_same, span_of
 
-_CONNECTIONS = 6
+_CONNECTIONS = 16
 _BURST = 1000
 _SPEED_SECONDS = 0.5
 
@@ -148,7 +148,7 @@ def close_under_load(rig: Rig) -> str:
     for number, message in enumerate(sent):
         require_same(f"message {number}", server.recv(rig.patience), message)
     end = failure_of(lambda: server.recv(rig.patience), "a recv after the end")
-    require(isinstance(end, rdma.ConnectionClosed), f"the end came as {end!r}")
+    require(isinstance(end, rdma.PeerClosed), f"the end came as {end!r}")
     closed()
     other_way()
     return f"all {len(sent)} messages before the close arrived, with the peer sending too"
@@ -166,7 +166,9 @@ def abort_under_load(rig: Rig) -> str:
     for _ in range(4):
         require_same("a message", server.recv(rig.patience), data)
     server.abort()
-    return f"the sender got {type(sending()).__name__}"
+    end = sending()
+    require(type(end) is rdma.ConnectionClosed, f"an abort came as {end!r}")
+    return "the sender learnt of it"
 
 
 def latency(rig: Rig) -> str:

@@ -1,6 +1,7 @@
 """Runs the checks and prints the report, a line at a time so that a crash loses none of it."""
 
 import faulthandler
+import logging
 import platform
 import resource
 import sys
@@ -8,9 +9,10 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -37,7 +39,7 @@ def run(url: str, *, largest: str, timeout: str) -> int:
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # A provider's crash is worth a report too.
     _show(_describe_host(url))
     try:
-        with Rig(config, size, patience) as rig:
+        with _log_held() as log, Rig(config, size, patience) as rig:
             client, server = rig.pair()
             _show(_describe_device(client))
             address = config.addresses[0]
@@ -46,7 +48,7 @@ def run(url: str, *, largest: str, timeout: str) -> int:
             config = config.replace(address=address.on(client.transport), backend=client.backend)
             capabilities = client.capabilities
     except rdma.RdmaError as error:
-        say(f"\nFAILED to connect to itself: {error}")
+        say("\n".join([f"\nFAILED to connect to itself: {error}", *log]))
         say("The address must be one of this host's. `rdmacm doctor URL` may say more.")
         return 1
     say("")
@@ -85,12 +87,29 @@ def _run_one(check: Check, capabilities: Capabilities, rig: Rig) -> tuple[str, s
     if lacking := [need for need in check.needs if not getattr(capabilities, need)]:
         return "skipped", f"the device lacks {', '.join(lacking)}"
     try:
-        with rig:
+        with _log_held() as log, rig:
             return "ok", check.run(rig)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         places = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-        return "FAILED", f"{type(error).__name__}: {error}\n{'':<35}at {places}"
+        lines = [f"{type(error).__name__}: {error}", f"at {places}", *log]
+        return "FAILED", f"\n{'':<35}".join(lines)
+
+
+@contextmanager
+def _log_held() -> Iterator[list[str]]:
+    """Checks end connections on purpose, so the library's warnings are shown only on a failure."""
+    logger, handler = logging.getLogger("rdmacm"), BufferingHandler(sys.maxsize)
+    handler.setLevel(logging.WARNING)
+    lines: list[str] = []
+    logger.addHandler(handler)
+    logger.propagate = logger.isEnabledFor(logging.DEBUG)
+    try:
+        yield lines
+    finally:
+        logger.propagate = True
+        logger.removeHandler(handler)
+        lines += [f"log: {record.getMessage()}" for record in handler.buffer]
 
 
 def _show(facts: Iterator[tuple[str, object]]) -> None:
