@@ -373,13 +373,6 @@ class Service:
         if self._open and due != math.inf:
             self._open.set_alarm(due)
 
-    def _skip_cancelled(self) -> None:
-        """Spare the thread from waking for timers that are gone. Call it with the lock."""
-        while self._timers and self._timers[0][2]._callback is None:
-            heapq.heappop(self._timers)
-        if self._timers and self._wakes_at and not (self._open and self._open.lent):
-            self._wake_at(self._timers[0][0])
-
     def _running(self) -> Descriptors | None:
         return self._open
 

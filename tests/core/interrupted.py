@@ -97,7 +97,7 @@ def attempt(url, step, delay):
     conn = call_with_alarm(conn.close if conn else lambda: rdma.connect(url), delay) or conn
     took = time.monotonic() - began
     if conn:
-        conn.abort()
+        conn.close()
     return took
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -57,12 +58,14 @@ def echo_server(url):
 @pytest.mark.parametrize(
     ("transport", "step", "tries"),
     [
-        ("iwarp", "connect", 300),
+        ("iwarp", "connect", 200),
+        ("iwarp", "close", 200),
         ("iwarp", "start", 12),
         ("iwarp", "listen", 60),
         ("iwarp", "accept", 60),
         ("iwarp", "request", 60),
         ("roce", "connect", 100),
+        ("roce", "close", 100),
         ("ib", "connect", 60),
     ],
 )
@@ -96,6 +99,33 @@ def test_a_handler_may_close_the_listener_that_it_interrupts():
     with handling(listener.close), pytest.raises(rdma.InvalidState, match="closed"):
         threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGUSR1]).start()
         listener.accept(PATIENCE)
+
+
+def test_a_handler_may_close_connections_while_their_thread_makes_uses_and_closes_them():
+    def close_all():
+        while conns:
+            conns.pop().close()
+        rounds.append(None)
+
+    def ring():
+        while not finished.wait(draw() / 100):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    conns, rounds, finished, draw = [], [], threading.Event(), random.Random(1).random
+    with echo_server("iwarp://127.0.0.1:0") as url, handling(close_all):
+        (ringer := threading.Thread(target=ring)).start()
+        try:
+            while len(rounds) < 100:
+                conns.append(conn := rdma.connect(url, timeout=PATIENCE))
+                with contextlib.suppress(rdma.ConnectionClosed):
+                    conn.send(b"ping")
+                    assert conn.recv(PATIENCE) == b"ping"
+                if draw() < 0.5:
+                    conn.close()
+        finally:
+            finished.set()
+            ringer.join()
+            close_all()
 
 
 def test_a_handler_may_connect_while_its_thread_waits_for_an_event():
