@@ -45,7 +45,7 @@ soak: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.soak --seconds 600 $(ARGS)
 
 bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
-	$(BIN)/python bench/compare.py --plot docs/speed.png $(ARGS)
+	$(BIN)/python bench/compare.py --plot docs/using/speed.png $(ARGS)
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/iwarp_qp.py
 	$(BIN)/python bench/lossy_link.py

@@ -1,4 +1,4 @@
-"""The greeting that heads the private data under message framing; see docs/protocol.md."""
+"""The greeting that heads a connection's private data; see docs/internals/protocol.md."""
 
 import struct
 from enum import IntEnum

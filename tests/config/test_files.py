@@ -164,7 +164,7 @@ def test_the_schema_takes_a_good_file_and_refuses_bad_settings():
 
 
 def test_the_manual_has_every_setting_and_its_file_loads(load):
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/operating/configuration.md").read_text()
     keys = list(EndpointConfig.model_fields)
     for name in ("ib", "iwarp", "roce"):
         keys += [f"{name}.{key}" for key in type(getattr(EndpointConfig(), name)).model_fields]

@@ -8,7 +8,7 @@ import pytest
 
 import rdmacm_core as rdma
 
-PAGE = (Path(__file__).parents[2] / "docs/librdmacm.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/using/librdmacm.md").read_text()
 ROWS = [line.split("|")[1:3] for line in PAGE.splitlines() if line.startswith("| `")]
 HEADERS = [Path("/usr/include/rdma", name) for name in ("rdma_cma.h", "rdma_verbs.h", "rsocket.h")]
 

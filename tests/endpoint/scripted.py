@@ -1,4 +1,4 @@
-"""The message protocol written out from docs/protocol.md, spoken through raw framing."""
+"""The message protocol written out from docs/internals/protocol.md, spoken through raw framing."""
 
 import os
 import struct

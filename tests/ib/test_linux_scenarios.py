@@ -34,7 +34,7 @@ TARGETS = {
 }
 
 ESTABLISHED = "ESTABLISHED status=0"
-# Each entry replaces lines of the recording, by their start. docs/ib-cm.md gives the reasons.
+# Each entry replaces lines of the recording, by their start. docs/internals/ib-cm.md says why.
 DIFFERENCES = {
     # The RTU leaves when the REP arrives, not when the application fetches its event.
     "happy_path": {"get_event S ms=500": None},

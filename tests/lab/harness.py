@@ -1,4 +1,4 @@
-"""Runs commands on either side of the QEMU lab. docs/lab.md describes it."""
+"""Runs commands on either side of the QEMU lab. docs/internals/lab.md describes it."""
 
 import os
 import signal

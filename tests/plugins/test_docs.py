@@ -1,4 +1,4 @@
-"""docs/plugins.md and docs/testing.md say what the code does."""
+"""docs/extending/plugins.md and docs/extending/testing.md say what the code does."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,7 @@ from rdmacm_core.transport import hooks
 from tests.plugins.signatures import signature
 from tests.support.example import SOURCE
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/extending"
 PLUGINS = (DOCS / "plugins.md").read_text()
 TESTING = (DOCS / "testing.md").read_text()
 

@@ -1,4 +1,4 @@
-"""What the two ends of a connection with rails tell each other. See docs/protocol.md.
+"""What the two ends of a connection with rails tell each other. See docs/internals/protocol.md.
 
 Each frame is one message of a rail, and all fields are big-endian.
 """

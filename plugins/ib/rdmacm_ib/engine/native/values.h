@@ -15,7 +15,7 @@
 #define IB_ICRC_SIZE 4
 #define IB_MAX_HEADER 40
 
-/* Python shows each under its name. docs/roce.md explains the reasons. */
+/* Python shows each under its name. docs/operating/roce.md explains the reasons. */
 enum ib_counter {
     IB_SENT,
     IB_RECEIVED,
