@@ -63,3 +63,15 @@ def test_tensor_store_gives_the_blocks_asked_for():
         assert client.stdout.splitlines() == [
             f"block {n}: (16, 64) from {n * 1024} to {n * 1024 + 1023}" for n in (255, 0, 7, 7)
         ], client.stderr
+
+
+def test_decode_drops_a_request_and_gives_its_blocks_to_the_next():
+    with serving("kv_cache/prefill.py", "rdma://127.0.0.1:0") as urls:
+        decode = run("kv_cache/decode.py", urls[0])
+    assert decode.returncode == 0, decode.stderr
+    assert sorted(re.sub(r"\d+%", "some", decode.stdout).splitlines()) == [
+        "request 1: decoded from 8 blocks",
+        "request 2: dropped with some of its cache",
+        "request 3: decoded from 384 blocks",
+        "request 4: decoded from 8 blocks",
+    ]
