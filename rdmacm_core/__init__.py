@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from rdmacm_core.endpoint.connection import Connection
     from rdmacm_core.endpoint.listener import Listener, ListenerStats, Request, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
-    from rdmacm_core.endpoint.stats import Stats
+    from rdmacm_core.endpoint.stats import RailInfo, Stats
     from rdmacm_core.endpoint.transfer import Transfer
     from rdmacm_core.events import ConnParam, Ece, EventType, Notification, Option, PortSpace
 
@@ -51,7 +51,7 @@ _HOMES = {
     "endpoint.connecting": ("connect",),
     "endpoint.listener": ("Listener", "ListenerStats", "Request", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
-    "endpoint.stats": ("Stats",),
+    "endpoint.stats": ("RailInfo", "Stats"),
     "endpoint.transfer": ("Transfer",),
     "events": ("ConnParam", "Ece", "EventType", "Notification", "Option", "PortSpace"),
 }
@@ -81,6 +81,7 @@ __all__ = [
     "Option",
     "PeerClosed",
     "PortSpace",
+    "RailInfo",
     "RdmaError",
     "RdmaOSError",
     "Refused",

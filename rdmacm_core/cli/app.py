@@ -94,7 +94,7 @@ def ping(
 
 @app.command()
 def perf(
-    url: Url,
+    urls: Annotated[list[str], Argument(metavar="URL...", help=_URL_HELP, show_default=False)],
     listen: Listen = False,
     once: Annotated[bool, Option("--once", help="As a server, exit after one client.")] = False,
     duration: Annotated[
@@ -111,13 +111,14 @@ def perf(
     """Measure latency, bandwidth and connection rate between two hosts.
 
     Start it with --listen on one host, then run it with the same URL on the other.
+    Several URLs are the rails of one connection.
     """
     from rdmacm_core.cli import perf
 
     if listen:
-        perf.serve(url, once=once, as_json=as_json)
+        perf.serve(urls, once=once, as_json=as_json)
     else:
-        perf.run(url, duration=duration, size=size, latency_size=latency_size, as_json=as_json)
+        perf.run(urls, duration=duration, size=size, latency_size=latency_size, as_json=as_json)
 
 
 @app.command()

@@ -31,11 +31,16 @@ def only_address(config: EndpointConfig, *, needs_port: bool = False) -> Address
     if len(config.addresses) != 1:
         raise ConfigError("this command takes one address")
     address = config.addresses[0]
-    if needs_port and not address.port and not address.opaque:
+    if needs_port:
+        check_port(address)
+    return address
+
+
+def check_port(address: Address) -> None:
+    if not address.port and not address.opaque:
         raise ConfigError(
             f"{address.host} needs the listener's port, as in {address.with_port(7471)}"
         )
-    return address
 
 
 def id_for(config: EndpointConfig, channel: EventChannel | None = None, **narrower: Any) -> CmId:

@@ -11,7 +11,7 @@ from rich.table import Table
 
 import rdmacm_core as rdma
 from rdmacm_core.cli import measure
-from rdmacm_core.cli.options import duration_option, only_address, size_option
+from rdmacm_core.cli.options import check_port, duration_option, size_option
 from rdmacm_core.cli.output import (
     complain,
     console,
@@ -25,11 +25,16 @@ from rdmacm_core.cli.output import (
 from rdmacm_core.config import EndpointConfig, resolve
 
 _PERCENTILES = {"min": 0.0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
+_JOIN_TIME = 2.0
 
 
-def serve(url: str, *, once: bool, as_json: bool) -> None:
+def _config(urls: list[str], **defaults: Any) -> EndpointConfig:
+    return resolve(None, EndpointConfig(rails=len(urls), **defaults), {"address": urls})
+
+
+def serve(urls: list[str], *, once: bool, as_json: bool) -> None:
     """One client at a time, so that none spoils another's figures."""
-    with rdma.listen(url, config=EndpointConfig(max_message_size=measure.MAX_SIZE)) as listener:
+    with rdma.listen(_config(urls, max_message_size=measure.MAX_SIZE)) as listener:
         for address in listener.addresses:
             say(json.dumps({"listening": str(address)}) if as_json else f"listening on {address}")
         while True:
@@ -49,9 +54,10 @@ def serve(url: str, *, once: bool, as_json: bool) -> None:
                 return
 
 
-def run(url: str, *, duration: str, size: str, latency_size: str, as_json: bool) -> None:
-    config = resolve(url, None, {})
-    only_address(config, needs_port=True)
+def run(urls: list[str], *, duration: str, size: str, latency_size: str, as_json: bool) -> None:
+    config = _config(urls)
+    for address in config.addresses:
+        check_port(address)
     result = _measure(
         config,
         duration_option("--duration", duration),
@@ -91,6 +97,7 @@ def _measure(config: EndpointConfig, seconds: float, size: int, small: int) -> d
                 "transport": conn.transport,
                 "backend": conn.backend,
             }
+            _await_rails(conn, config.rails)
             ways = measure.rates_for(conn)
             progress.update(task, description="latency", total=len(ways) + 2, refresh=True)
             times = measure.round_trips(conn, small, seconds)
@@ -100,6 +107,7 @@ def _measure(config: EndpointConfig, seconds: float, size: int, small: int) -> d
                 progress.update(task, description=f"{name} bandwidth", advance=1, refresh=True)
                 rates[name.lower()] = rate(conn, size, seconds)
             result["bandwidth"] = {"size": size, "bytes_per_second": rates}
+            result["rails"] = _shares(conn.rails)
         progress.update(task, description="connection rate", advance=1, refresh=True)
         started = time.perf_counter()
         count = measure.repeat(lambda: _connect(config).close(), seconds)
@@ -108,6 +116,27 @@ def _measure(config: EndpointConfig, seconds: float, size: int, small: int) -> d
         with _connect(config) as conn:
             measure.finish(conn)
     return result
+
+
+def _await_rails(conn: rdma.Connection, count: int) -> None:
+    """They join in the background. The table shows how many did."""
+    deadline = time.monotonic() + _JOIN_TIME
+    while len(conn.rails) < count and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _shares(rails: Sequence[rdma.RailInfo]) -> list[dict[str, Any]]:
+    total = sum(rail.bytes_sent + rail.bytes_received for rail in rails)
+    return [
+        {
+            "peer": str(rail.peer_address),
+            "backend": rail.backend,
+            "device": rail.device,
+            "up": rail.up,
+            "share": (rail.bytes_sent + rail.bytes_received) / total,
+        }
+        for rail in rails
+    ]
 
 
 def _spread(times: Sequence[float]) -> dict[str, float]:
@@ -133,6 +162,10 @@ def _table(result: dict[str, Any]) -> Table:
     for index, (name, rate) in enumerate(bandwidth["bytes_per_second"].items()):
         label = "" if index else f"bandwidth, {format_size(bandwidth['size'])}"
         table.add_row(label, name.upper(), format_rate(rate))
+    table.add_section()
+    for index, rail in enumerate(result["rails"]):
+        name = f"{rail['peer']} on {rail['device']}{'' if rail['up'] else ' (down)'}"
+        table.add_row("" if index else "share of each rail", text(name), f"{rail['share']:.0%}")
     table.add_section()
     table.add_row("connect and close", "", f"{result['connections']['per_second']:.0f} /s")
     return table

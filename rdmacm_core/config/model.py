@@ -129,6 +129,11 @@ class EndpointConfig(Settings):
     framing: Literal["message", "raw"] = "message"
     """With "raw", one send is one SEND and private data goes as given, for foreign peers."""
 
+    rails: int = Field(1, ge=1, le=16)
+    """The most paths that a connection uses at once. The smaller of the two ends' values holds."""
+    failover_timeout: Duration = 10.0
+    """How long a connection with rails waits for one to come back, when it has lost them all."""
+
     connect_timeout: Duration = Field(10.0, gt=0)
     """How long connecting may take."""
     connect_stagger: Duration = 0.25
@@ -244,6 +249,10 @@ class EndpointConfig(Settings):
         return arranged
 
     def _check_together(self) -> None:
+        if self.rails > 1 and self.framing == "raw":
+            raise BadSettings({"rails": 'must be 1 with framing="raw"'})
+        if self.rails > 1 and self.max_message_size < 4096:
+            raise BadSettings({"rails": "must be 1 with a max_message_size below 4 KiB"})
         for address in self.address:
             if address.transport and address.transport not in (self.transports or ()):
                 problem = f"must include {address.transport!r}, for {address}"

@@ -28,6 +28,7 @@ from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.binding import open_roots
 from rdmacm_core.endpoint.greeting import (
+    JOINS,
     RACING,
     VERSION,
     BadGreeting,
@@ -39,6 +40,8 @@ from rdmacm_core.endpoint.greeting import (
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState, turn_down
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.rails.admission import Admission
+from rdmacm_core.endpoint.rails.bundle import Bundle
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout
 from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import Timer, service
@@ -65,7 +68,8 @@ class AcceptQueue:
         self.private_data, self.domain = private_data, domain
         self.bell = Bell()
         self.outcomes = Counter[HandshakeState]()
-        self.open_rails: set[Rail] = set()
+        self.open_rails: set[Rail | Bundle] = set()
+        self._admission = Admission()
         self._config = config
         # These two are ordered sets, oldest first.
         self._pending: OrderedDict[Handshake, None] = OrderedDict()
@@ -120,7 +124,7 @@ class AcceptQueue:
             self._changed()
             return handshake
 
-    def next_connection(self) -> Rail | None:
+    def next_connection(self) -> Rail | Bundle | None:
         """Accept the requests that are pending, and return a connection if one is established."""
         with service.lock:
             self.check_open()
@@ -128,9 +132,25 @@ class AcceptQueue:
                 self.accept(next(iter(self._pending)), self.private_data, self.domain)
             if not self._established:
                 return None
-            self._established[0].hand_over()
             self.bell.set_readable(len(self._established) > 1 or self._may_accept())
-            return self._established.popleft()
+            try:
+                return self.hand_over(rail := self._established.popleft())
+            except RdmaOSError as error:
+                details = rail.local_address, rail.peer_address, error
+                self._log.warning("the listener at %s could not start rails for %s: %s", *details)
+                return None
+
+    def hand_over(self, rail: Rail) -> Rail | Bundle:
+        """What the application's connection is made of. Further rails may join from now on."""
+        rail.hand_over()
+        if not rail.rails_agreed:
+            return rail
+        bundle = Bundle(rail)
+        self._admission.add(bundle)
+        self.open_rails.discard(rail)
+        self.open_rails.add(bundle)
+        bundle.at_end.append(functools.partial(self.open_rails.discard, bundle))
+        return bundle
 
     def accept(self, handshake: Handshake, private_data: bytes, domain: Domain | None) -> None:
         if self._at_connection_limit():
@@ -151,6 +171,7 @@ class AcceptQueue:
             self._error = self._error or error or InvalidState("the listener is closed")
             for handshake in [*self._pending, *(self._taken ^ self._accepting.keys())]:
                 handshake.refuse("it has closed", self._error)
+            self._admission.close()
             while self._established:
                 self._established.popleft().abort()
             while self.roots:
@@ -181,6 +202,8 @@ class AcceptQueue:
                 greeting = _request_greeting(request.private_data)
             except BadGreeting as error:
                 return self._refuse(request, f"it needs message framing, version {VERSION}", error)
+            if greeting.features & JOINS:
+                return self._admission.admit(request, greeting)
             if greeting.nonce in self._last_words:
                 return self._last_words[greeting.nonce]
             if known := self._racing.get(greeting.nonce):

@@ -57,7 +57,7 @@ class Attempt:
         self._finish_step("resolve_addr")
         self.cm_id.resolve_route(_RESOLVE_TIMEOUT)
 
-    def request(self, data: bytes, domain: Domain | None, nonce: bytes, racing: bool) -> None:
+    def request(self, data: bytes, domain: Domain | None, nonce: bytes, features: int) -> None:
         cm_id = self.cm_id
         assert cm_id and cm_id.device
         self._finish_step("resolve_route")
@@ -68,7 +68,7 @@ class Attempt:
         rail.initiator = True
         self._finish_step("create_qp")
         cm_id.connect(
-            rail.greeting(Kind.REQUEST, data, nonce, racing),
+            rail.greeting(Kind.REQUEST, data, nonce, features),
             responder_resources=rail.depths[0],
             initiator_depth=rail.depths[1],
         )

@@ -15,7 +15,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,9 +26,11 @@ from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.attempt import Attempt, reworded
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target, backends_by_transport, fabrics_for
-from rdmacm_core.endpoint.greeting import NONCE_SIZE
+from rdmacm_core.endpoint.greeting import JOINS, NONCE_SIZE, RACING
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.rails.bundle import Bundle
+from rdmacm_core.endpoint.rails.connection import BundledConnection
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.errors import (
     ConfigError,
@@ -53,6 +55,8 @@ log = logging.getLogger("rdmacm.endpoint")
 SLOW_HANDSHAKE = 0.25
 """Seconds. No listener drops a client within 1 s, unless its `handshake_timeout` says so."""
 MAX_RECONNECTS = 8
+JOIN_TIMEOUT = 3.0
+"""A further rail is dialled afresh after this long, before its transport backs off by itself."""
 
 _KEPT_TYPES = (Refused, Timeout, DeviceRemoved, InvalidArgument)
 
@@ -63,8 +67,16 @@ class Connector:
     """Call `step` until it gives a rail, waiting between on `bell` for `has_news` or `wake_at`."""
 
     def __init__(
-        self, config: EndpointConfig, timeout: float | None, data: BufferLike, domain: Domain | None
+        self,
+        config: EndpointConfig,
+        timeout: float | None,
+        data: BufferLike,
+        domain: Domain | None,
+        *,
+        join: Address | None = None,
+        on_news: Callable[[], object] | None = None,
     ) -> None:
+        """With `join`, it tries that path alone and once, for a further rail of a connection."""
         if not config.addresses:
             raise ConfigError("connect needs an address: give a URL, or set address in the config")
         for address in config.addresses:
@@ -74,6 +86,8 @@ class Connector:
         self.in_doubt = False
         """The listener may have dropped the rail that `step` gave: flush it, and `recover`."""
         self._config, self._domain = config, domain
+        self._addresses, self._features = ((join,), JOINS) if join else (config.addresses, 0)
+        self._ring = on_news or self.bell.ring
         self._data = data if type(data) is bytes else bytes(as_bytes(data))
         self._timeout = config.connect_timeout if timeout is None else timeout
         self._deadline = deadline_after(self._timeout)
@@ -86,7 +100,8 @@ class Connector:
         self._channel = DirectChannel(self._hear)
         self._running: list[Attempt] = []
         self._winner: Attempt | None = None
-        self._retries_left, self._backoff = config.connect_retries, config.retry_backoff
+        self._retries_left = 0 if join else config.connect_retries
+        self._backoff = config.retry_backoff
         self._reconnects_left = MAX_RECONNECTS
         self._sent_any = False
         self._new_round(0)
@@ -151,7 +166,7 @@ class Connector:
 
     def _new_round(self, start_at: float) -> None:
         self._nonce = os.urandom(NONCE_SIZE)
-        self._waiting: deque[Attempt | Address] = deque(self._config.addresses)
+        self._waiting: deque[Attempt | Address] = deque(self._addresses)
         self._looking_up: Address | None = None
         self._source = self._config.source_address
         self._sources = [self._source] if self._source else []
@@ -172,7 +187,7 @@ class Connector:
 
     def _hear(self, news: News) -> None:
         self._news.append(news)
-        self.bell.ring()
+        self._ring()
 
     def _start(self, next: Attempt | Address) -> None:
         if isinstance(next, Attempt):
@@ -225,7 +240,8 @@ class Connector:
                 attempt.resolve_route()
             elif event.type is EventType.ROUTE_RESOLVED:
                 self._racing |= bool(self._waiting) or len(self._running) > 1
-                attempt.request(self._data, self._domain, self._nonce, self._racing)
+                features = self._features | RACING * self._racing
+                attempt.request(self._data, self._domain, self._nonce, features)
                 self._sent_any = True
             elif event.type is EventType.ESTABLISHED:
                 return self._win(attempt, attempt.commit(event))
@@ -298,12 +314,24 @@ class Connector:
         in_full = self._config.transports or not self._causes
         shown = [*self._causes, *self._passed_over, *absent] if in_full else self._causes
         details = "; ".join(f"{attempt}: {error}" for attempt, error in shown)
-        targets = ", ".join(str(address.on(None)) for address in self._config.addresses)
+        targets = ", ".join(str(address.on(None)) for address in self._addresses)
         message = f"cannot connect to {targets}: {details}"
         errors = [error for _, error in causes]
         if len({type(error) for error in errors}) == 1 and type(errors[0]) in _KEPT_TYPES:
             return reworded(errors[0], message)
         return Unreachable(message, errors[0].errno if len(errors) == 1 else None)
+
+
+def bundle_of(first: Rail) -> Bundle:
+    """Start the client's end of a connection on which both ends have agreed to have rails."""
+    config = first.config
+
+    def dial(path: Address, data: bytes, on_news: Callable[[], object]) -> Connector:
+        timeout = min(config.connect_timeout, JOIN_TIMEOUT)
+        return Connector(config, timeout, data, first.domain, join=path, on_news=on_news)
+
+    with service.lock:
+        return Bundle(first, dial)
 
 
 def _ignore(event: Event) -> None:
@@ -339,6 +367,8 @@ def connect(
             except RdmaOSError as error:
                 if connector.recover(error):
                     continue
+            if rail.rails_agreed:
+                connection = BundledConnection(bundle_of(rail))
             connector.release()
             return connection
     finally:

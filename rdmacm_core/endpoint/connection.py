@@ -13,7 +13,7 @@ from rdmacm_core.address import Address
 from rdmacm_core.endpoint.exiting import cover_worker
 from rdmacm_core.endpoint.memory import Buffers, Claim, Region, RemoteRegion, locate, parts_of
 from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.stats import Stats
+from rdmacm_core.endpoint.stats import RailInfo, Stats
 from rdmacm_core.endpoint.transfer import (
     BaseTransfer,
     Regions,
@@ -38,7 +38,7 @@ from rdmacm_core.messaging._native import (
 )
 from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
-from rdmacm_core.runtime.waiting import deadline_after
+from rdmacm_core.runtime.waiting import deadline_after, inherited
 from rdmacm_core.runtime.workers import on_library_thread
 from rdmacm_core.verbs import BufferLike, Capabilities
 
@@ -85,6 +85,13 @@ class BaseConnection(ABC, Generic[T]):
     def peer_address(self) -> Address:
         """The other end's address."""
         return self._rail.peer_address
+
+    @property
+    def rails(self) -> tuple[RailInfo, ...]:
+        """The paths that the connection uses or has used: one, unless both ends set `rails`."""
+        if self._rail.inherited:
+            raise inherited("connection")
+        return (self._rail.info(),)
 
     @property
     def private_data(self) -> bytes:
@@ -210,7 +217,7 @@ class BaseConnection(ABC, Generic[T]):
         return f"<Connection {self.local_address} to {self.peer_address}{' closed' * self.closed}>"
 
     def __del__(self, service: Any = service) -> None:
-        if not self._rail.cause:
+        if not (self._rail.cause or self._rail.bundled):
             service.call_soon(self._rail.close_in_background)
 
     @abstractmethod

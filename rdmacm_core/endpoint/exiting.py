@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from rdmacm_core.endpoint.rail import RailState, live_rails
 from rdmacm_core.runtime.service import service
@@ -14,8 +15,13 @@ log = logging.getLogger("rdmacm.endpoint")
 _POLL_INTERVAL = 0.001
 _worker_generation = -1
 
+before_rails: list[Callable[[bool], None]] = []
+"""These close what is built on rails, and are told whether the program has crashed."""
+
 
 def _close_all(crashed: bool) -> None:
+    for close in before_rails:
+        close(crashed)
     with service.lock:
         rails = list(live_rails)
         began = time.monotonic()

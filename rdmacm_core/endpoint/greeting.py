@@ -26,6 +26,10 @@ SERVES_READS = 2
 RACING = 4
 """Other attempts with this nonce may come."""
 _HAS_PROBE_TARGET = 8
+RAILS = 16
+"""The connection may have further rails. It has them if both greetings say so."""
+JOINS = 32
+"""The request is for a further rail of a connection that exists."""
 
 
 class BadGreeting(Exception):

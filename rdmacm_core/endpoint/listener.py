@@ -15,6 +15,8 @@ from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.rails.bundle import Bundle
+from rdmacm_core.endpoint.rails.connection import BundledConnection
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.events import checked_private_data
 from rdmacm_core.runtime import signals
@@ -161,21 +163,24 @@ class RequestBase:
     def _is_finished(self) -> bool:
         return self._handshake.finished
 
-    def _finish_accept(self, timeout: float | None) -> Rail:
+    def _finish_accept(self, timeout: float | None) -> Rail | Bundle:
         handshake = self._handshake
         late = Timeout(f"{self.peer_address} did not finish connecting in {timeout or 0:g} s")
         with service.lock:
             handshake.time_out(late)
             if not handshake.winner:
                 raise copy.copy(handshake.error or late)
-            handshake.winner.hand_over()
-            return handshake.winner
+            return self._queue.hand_over(handshake.winner)
 
     def _give_up(self) -> None:
         with service.lock:
             self._handshake.refuse("the server gave up")
             if self._handshake.winner:
                 self._handshake.winner.abort()
+
+
+def _connection(accepted: Rail | Bundle) -> Connection:
+    return Connection(accepted) if isinstance(accepted, Rail) else BundledConnection(accepted)
 
 
 class Request(RequestBase):
@@ -198,7 +203,7 @@ class Request(RequestBase):
         self._start_accept(private_data, domain)
         try:
             self._queue.bell.wait(self._is_finished, deadline)
-            return Connection(self._finish_accept(timeout))
+            return _connection(self._finish_accept(timeout))
         except BaseException:
             self._give_up()
             raise
@@ -218,7 +223,7 @@ class Listener(ListenerBase):
             queue.bell.wait(queue.has_connection, deadline)
             if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return Connection(rail)
+        return _connection(rail)
 
     @signals.deferring
     def get_request(self, timeout: float | None = None) -> Request:

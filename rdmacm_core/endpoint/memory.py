@@ -262,6 +262,10 @@ class Domain:
             self._users += 1
             return self._pds[device]
 
+    def _adopt(self, pd: ProtectionDomain) -> None:
+        """As `_acquire`, for a new domain and a user that has its PD already."""
+        self._pds[pd.device], self._users = pd, 1
+
     def _release(self, users: int = 1) -> None:
         with self._registrar.lock:
             self._users -= users
@@ -269,7 +273,8 @@ class Domain:
                 self._pds.popitem()[1].close()
 
 
-def _registration_of(region: Region, owners: tuple[Registrar, ...]) -> Registration:
+def usable(region: Region, owners: tuple[Registrar, ...], *, sink: bool = False) -> Registration:
+    """Raises unless the region is open and one of these owners', and with `sink` is writable."""
     if not isinstance(region, Region):
         raise TypeError(f"expected a Region from register, not {type(region).__name__}")
     if region._registration.owner not in owners:
@@ -277,6 +282,10 @@ def _registration_of(region: Region, owners: tuple[Registrar, ...]) -> Registrat
             "the region belongs to another connection or domain; to share one, register it on a "
             "Domain and pass that to each connection"
         )
+    if region.closed:
+        raise InvalidState("the region is closed")
+    if sink and region._registration.readonly:
+        raise InvalidArgument("the region's buffer is read-only, so nothing can be read into it")
     return region._registration
 
 
@@ -284,10 +293,7 @@ def locate(
     region: Region, owners: tuple[Registrar, ...], pd: ProtectionDomain, *, sink: bool = False
 ) -> tuple[Sge, int]:
     """A region's bytes and rkey on one connection's device."""
-    registration = _registration_of(region, owners)
-    if sink and registration.readonly:
-        raise InvalidArgument("the region's buffer is read-only, so nothing can be read into it")
-    memory = registration.on(pd, sink=sink)
+    memory = usable(region, owners, sink=sink).on(pd, sink=sink)
     return Sge(memory.address + region._offset, region._length, memory.lkey), memory.rkey
 
 
@@ -312,7 +318,7 @@ def _part(
 ) -> memoryview | tuple[memoryview, int, int, int]:
     if type(buffer) is not Region:
         return as_bytes(buffer, writable=writable)
-    if (whole := _registration_of(buffer, owners).view) is None:
+    if (whole := usable(buffer, owners).view) is None:
         raise InvalidState("the region is closed")
     view = as_bytes(whole[buffer._offset : buffer._offset + buffer._length], writable=writable)
     # A message lands straight in a region by the region's own key, so the peer must be let write.

@@ -22,9 +22,10 @@ from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.greeting import RACING, SERVES_READS, TAKES_WRITES, Greeting, Kind
+from rdmacm_core.endpoint.greeting import RAILS, SERVES_READS, TAKES_WRITES, Greeting, Kind
 from rdmacm_core.endpoint.keepalive import Keepalive
 from rdmacm_core.endpoint.memory import Domain, Registrar
+from rdmacm_core.endpoint.stats import RailInfo
 from rdmacm_core.errors import (
     BufferTooSmall,
     ConnectionClosed,
@@ -79,6 +80,10 @@ class Rail:
     initiator = False
     peer_data = b""
     peer_serves_reads = True
+    peer_max_message_size = 0
+    rails_agreed = False
+    bundled = False
+    """It is one of a connection's several rails, whose bundle closes it and reports its end."""
     confirms_by_read = False
     transport = backend = ""
     _addresses: tuple[Address | None, Address | None] | None = None
@@ -91,7 +96,7 @@ class Rail:
     def __init__(self, cm_id: CmId, config: EndpointConfig, domain: Domain | None) -> None:
         device = cm_id.device
         assert device is not None
-        self.config, self.device = config, device
+        self.config, self.device, self.domain = config, device, domain
         self.depths = read_depths(config, device)
         self.setup: dict[str, float] = {}
         self.registrar = Registrar("connection")
@@ -133,15 +138,37 @@ class Rail:
                 self._retransmits = self.messenger.qp.retransmits
         return self._retransmits
 
+    def info(self) -> RailInfo:
+        status = self.messenger.status()
+        return RailInfo(
+            transport=self.transport,
+            backend=self.backend,
+            device=self.device.name,
+            local_address=self.local_address,
+            peer_address=self.peer_address,
+            up=not self.refresh(),
+            bytes_sent=status.bytes_sent + status.bytes_written,
+            bytes_received=status.bytes_received + status.bytes_read,
+        )
+
+    def make_domain(self) -> Domain:
+        """With the service lock: give our own PD to a new Domain, for other rails to share."""
+        self.domain = domain = Domain()
+        if not self.ended:
+            domain._adopt(self.pd)
+            self.at_end[0] = domain._release
+        return domain
+
     # The handshake, with the service lock
 
-    def greeting(self, kind: Kind, data: bytes, nonce: bytes = b"", racing: bool = False) -> bytes:
+    def greeting(self, kind: Kind, data: bytes, nonce: bytes = b"", features: int = 0) -> bytes:
         """The private data that carries the user's."""
         if not self._framed:
             return data
         capabilities, layout = self.device.capabilities, self.messenger.layout
         reads = capabilities.read and self.config.responder_resources != 0
-        features = TAKES_WRITES * capabilities.write | SERVES_READS * reads | RACING * racing
+        features |= TAKES_WRITES * capabilities.write | SERVES_READS * reads
+        features |= RAILS * (self.config.rails > 1 if self.initiator else self.rails_agreed)
         sizes = layout.slot_count - SPARE_SLOTS, layout.slot_size, self.config.max_message_size
         return Greeting(kind, data, features, *sizes, nonce, self.messenger.probe_target).encode()
 
@@ -152,7 +179,8 @@ class Rail:
         if isinstance(peer, bytes):
             largest, serves_reads = capabilities.max_transfer_size, SERVES_READS * (depth > 0)
             peer = Greeting(0, peer, serves_reads, 0, self.messenger.layout.max_frame, largest)
-        self.peer_data = peer.private_data
+        self.peer_data, self.peer_max_message_size = peer.private_data, peer.max_message_size
+        self.rails_agreed = self.config.rails > 1 and bool(peer.features & RAILS)
         self.peer_serves_reads = bool(peer.features & SERVES_READS)
         self.confirms_by_read = self.depths[1] > 0 and (self._framed or depth > 0)
         self.native.meet(
@@ -402,7 +430,7 @@ class Rail:
     def _log_end(self, cause: RdmaOSError, status: Status, was_open: bool) -> None:
         foreign_goodbye = not self._framed and not self.messenger.cause(status)
         expected = self.cause is _CLOSED_HERE or isinstance(cause, PeerClosed) or foreign_goodbye
-        (_abnormal_ends.warning if was_open and not expected else log.debug)(
+        (_abnormal_ends.warning if was_open and not (expected or self.rails_agreed) else log.debug)(
             "%s has ended: %s", self, cause
         )
 

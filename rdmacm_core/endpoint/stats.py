@@ -1,7 +1,9 @@
-"""A connection's counters."""
+"""A connection's counters, and its rails."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from rdmacm_core.address import Address
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,3 +22,23 @@ class Stats:
     """Packets sent again, or None where the backend cannot tell."""
     setup: Mapping[str, float]
     """Seconds that each step of making the connection took, in order."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RailInfo:
+    """A snapshot of one path of a connection, from `Connection.rails`.
+
+    `transport`, `backend`, `device`, `local_address` and `peer_address` are as on a connection.
+    """
+
+    transport: str
+    backend: str
+    device: str
+    local_address: Address
+    peer_address: Address
+    up: bool
+    """Whether the connection is using it."""
+    bytes_sent: int
+    """The bytes of our messages and our WRITEs that went this way."""
+    bytes_received: int
+    """The bytes of the peer's messages and of our READs that came this way."""

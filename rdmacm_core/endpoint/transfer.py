@@ -139,14 +139,10 @@ def start_transfer(
     """
     reads = call == "read"
     rail.check_open()
-    rail.device.capabilities.require(call, rail.device.name)
-    if reads and not (rail.peer_serves_reads and rail.config.initiator_depth != 0):
-        raise Unsupported(
-            f"{rail} allows no READ: our initiator_depth or the peer's responder_resources is 0"
-        )
-    pairs = _pair_up(call, local, remote, whole=spans is None)
+    check_able(rail, call)
+    pairs = pair_up(call, local, remote, whole=spans is None)
     packed, registrations = _locate_pairs(rail, pairs, reads)
-    table, columns = (memoryview(b""), 0) if spans is None else _as_table(spans)
+    table, columns = (memoryview(b""), 0) if spans is None else as_table(spans)
     if timeout == 0 and (len(table) if columns else any(len(region) for region, _ in pairs)):
         raise Timeout(f"{call} always has to wait, so nothing was posted for timeout=0")
     notice = None if notify is None else bytes(as_bytes(notify))
@@ -159,14 +155,22 @@ def start_transfer(
             raise rail.error(failure, call, timeout) from None
         row = failure.args[1]
         numbers = table[row * columns : (row + 1) * columns].tolist()
-        raise InvalidArgument(f"span {row} {_fault_of(numbers, pairs)}") from None
+        raise InvalidArgument(f"span {row} {fault_of(numbers, pairs)}") from None
     claim = Claim(operation, registrations, lambda: rail.recall(operation, rail.config.linger))
     for owner in rail.owners:
         owner.note(claim)
     return claim
 
 
-def _pair_up(
+def check_able(rail: Rail, call: str) -> None:
+    rail.device.capabilities.require(call, rail.device.name)
+    if call == "read" and not (rail.peer_serves_reads and rail.config.initiator_depth != 0):
+        raise Unsupported(
+            f"{rail} allows no READ: our initiator_depth or the peer's responder_resources is 0"
+        )
+
+
+def pair_up(
     call: str, local: Regions, remote: RemoteRegions, whole: bool
 ) -> list[tuple[Region, RemoteRegion]]:
     listed = isinstance(local, list | tuple)
@@ -207,7 +211,7 @@ def _locate_pairs(
     return b"".join(packed), {local._registration for local, _ in pairs}
 
 
-def _fault_of(span: list[int], pairs: list[tuple[Region, RemoteRegion]]) -> str:
+def fault_of(span: list[int], pairs: list[tuple[Region, RemoteRegion]]) -> str:
     *named, local_offset, remote_offset, length = span
     if named and not 0 <= named[0] < len(pairs):
         return f"names pair {named[0]}, and there are {len(pairs)}"
@@ -222,7 +226,7 @@ def _fault_of(span: list[int], pairs: list[tuple[Region, RemoteRegion]]) -> str:
     return "has a negative offset or length"
 
 
-def _as_table(spans: Spans) -> tuple[memoryview, int]:
+def as_table(spans: Spans) -> tuple[memoryview, int]:
     """The spans as flat 64-bit integers, and how many each has. An array of those is not copied."""
     try:
         table, columns = _flatten(spans)

@@ -91,6 +91,16 @@ def test_perf_as_json_and_as_a_table(rdmacm, server):
     assert process.poll() is None
 
 
+def test_perf_shows_the_share_of_each_rail(rdmacm, server):
+    _, first = server("perf", "iwarp://127.0.0.1:0", "iwarp://127.0.0.2:0")
+    second = first.replace("127.0.0.1", "127.0.0.2")
+    rails = json.loads(rdmacm("perf", first, second, "-d", "50ms", "--json").out)["rails"]
+    assert {rail["peer"] for rail in rails} == {first, second}
+    assert all(rail["share"] > 0 for rail in rails)
+    assert sum(rail["share"] for rail in rails) == pytest.approx(1)
+    assert second in rdmacm("perf", first, second, "-d", "1ms").out
+
+
 def test_a_perf_server_can_leave_after_one_client(rdmacm, server):
     process, address = server("perf", "rdma://127.0.0.1:0", "--once")
     assert rdmacm("perf", address, "-d", "1ms").code == 0

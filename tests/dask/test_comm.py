@@ -13,7 +13,7 @@ from distributed.protocol import to_serialize
 
 from rdmacm_core import ConfigError, aio
 from rdmacm_core.integrations.dask import RdmaBackend
-from tests.support.targets import SOFT_TARGETS
+from tests.support.targets import SOFT_TARGETS, own_loopback
 
 
 def in_loop(test):
@@ -174,3 +174,19 @@ async def test_a_workers_handler_still_leads_to_its_schedulers_address():
             async with Worker(scheduler.address, **options):
                 _, _, handler, _ = get_listener.call_args.args
                 assert handler.__self__.scheduler.address == scheduler.address
+
+
+def test_dask_takes_the_setting_for_rails():
+    array = np.arange(2_000_000)
+
+    async def exchange():
+        async with pair(own_loopback()) as (client, server):
+            while len(client._conn.rails) < 2:
+                await asyncio.sleep(0.01)
+            await client.write(to_serialize(array))
+            return await server.read(), client._conn.rails
+
+    with dask.config.set({"distributed.comm.rdma": {"rails": 2, "transports": ["iwarp", "roce"]}}):
+        received, rails = asyncio.run(asyncio.wait_for(exchange(), 60))
+    np.testing.assert_array_equal(received, array)
+    assert all(rail.bytes_sent for rail in rails)

@@ -85,7 +85,7 @@ def test_a_whole_conversation(ends):
 def test_a_newer_client_with_unknown_features_is_answered_in_our_version(ends):
     listener = ends.listen()
     ends.submit(listener.accept, PATIENCE)
-    assert scripted.dial(ends, listener, version=9, features=0xF3).private_data[2] == 1
+    assert scripted.dial(ends, listener, version=9, features=0xC3).private_data[2] == 1
 
 
 def test_a_peer_without_write_gets_large_messages_in_fragments(ends):

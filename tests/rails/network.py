@@ -219,7 +219,7 @@ class End:
             if job.notify is not None:
                 self.sent.append(job.notify)
 
-    def ended(self, cause):
+    def concluded(self, cause):
         assert self.cause is None
         self.cause = cause
         for wire in self.net.wires.values():
@@ -264,7 +264,7 @@ class Network:
 
     def dial(self):
         client = self.client
-        doubts = {rail: client.machine.doubted_since(rail) for rail in client.up}
+        doubts = client.machine.doubts()
         if surplus := self.paths.surplus():
             cause = ConnectionClosed("a better path is back")
             client.run(client.machine.lose_rail, min(surplus, key=doubts.get), cause, self.now)

@@ -10,11 +10,11 @@ pytestmark = pytest.mark.released
 
 
 @pytest.mark.parametrize("old", ["client", "server"])
-@pytest.mark.parametrize("transport", SOFT_TARGETS)
-def test_every_scene_plays_with_either_end_in_the_lead(transport, old):
-    url = SOFT_TARGETS[transport].url
+@pytest.mark.parametrize(("transport", "rails"), [*((t, 1) for t in SOFT_TARGETS), ("iwarp", 2)])
+def test_every_scene_plays_with_either_end_in_the_lead(transport, rails, old):
+    url = SOFT_TARGETS[transport].url + f"&rails={rails}" * (old == "client")
     with released.start(peer.__file__, "listen", url, released=old == "server") as server:
-        address = server.stdout.readline().strip()
+        address = server.stdout.readline().strip() + f"?rails={rails}" * (old == "server")
         with released.start(peer.__file__, "connect", address, released=old == "client") as client:
             for scene in (scene.__name__ for scene in peer.SCENES):
                 for leader, follower in [(client, server), (server, client)]:

@@ -42,6 +42,9 @@ class Kind(IntEnum):
     ABORT = 12
 
 
+_FRAGMENTS = Kind.MORE, Kind.LAST
+
+
 class Frame(NamedTuple):
     kind: Kind
     acked: int
@@ -89,6 +92,11 @@ def decode(data: bytes | bytearray) -> Frame:
         return Frame(Kind(kind), acked, consumed, word, view[HEADER.size :])
     except (struct.error, ValueError):
         raise Violation("a frame is cut short, or of an unknown kind") from None
+
+
+def fragment_size(head: bytes | bytearray, length: int) -> int:
+    """How many of a frame's `length` bytes are a message's."""
+    return length - HEADER.size if length > HEADER.size and head[0] in _FRAGMENTS else 0
 
 
 def decode_hello(body: memoryview) -> Hello:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 PROBE_BUSY = 0.1
 """Seconds without a sign of life before a rail is probed, while something depends on it."""
 PROBE_IDLE = 1.0
-PATIENCE = 0.4
+PATIENCE = 0.35
 """How long after the unanswered probe a witness's last probe must have been sent."""
 TESTIMONIES = 3
 

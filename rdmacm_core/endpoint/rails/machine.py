@@ -26,9 +26,9 @@ from typing import Protocol
 
 from rdmacm_core.endpoint.rails import frames, liveness
 from rdmacm_core.endpoint.rails.frames import Frame, Hello, Key, Kind, Violation
-from rdmacm_core.endpoint.rails.ordering import Fragment, Outbox, Reassembly
+from rdmacm_core.endpoint.rails.ordering import SMALLEST_FRAGMENT, Fragment, Outbox, Reassembly
 from rdmacm_core.endpoint.rails.striping import Meter, next_piece
-from rdmacm_core.errors import ConnectionClosed, InvalidArgument, PeerClosed, RdmaError
+from rdmacm_core.errors import ConnectionClosed, InvalidArgument, PeerClosed, RdmaOSError
 
 LARGEST_FRAGMENT = 1 << 20
 MAX_UNACKED = 512
@@ -40,6 +40,7 @@ MAX_CACHED_KEYS = 4096
 MAX_FENCES = 1024
 """Lost rails that the peer has yet to shut."""
 JOIN_TIMEOUT = 10.0
+CLOSED_HERE = ConnectionClosed("it was closed from this side", errno.EPIPE)
 
 _SMALL = 4096  # A fragment below this size is not timed, so its acknowledgement may wait.
 _ACK_DELAY = 0.002
@@ -60,7 +61,7 @@ class Job:
     writes: bool
     handles: frozenset[int]
     notify: bytes | None = None
-    error: RdmaError | None = None
+    error: RdmaOSError | None = None
     """Why it is stopping or has stopped early."""
     _todo: deque[tuple[int, int]] = field(default_factory=deque)
     _left: int = 0
@@ -83,7 +84,7 @@ class Io(Protocol):
     def post(self, piece: Piece, keys: Mapping[int, Key]) -> None:
         """Start the piece. Report it with `piece_done` or `piece_failed`, or lose its rail."""
 
-    def shut(self, rail: int, cause: RdmaError) -> None:
+    def shut(self, rail: int, cause: RdmaOSError) -> None:
         """When this returns, the rail touches none of our memory."""
 
     def key(self, rail: int, handle: int) -> Key: ...
@@ -94,7 +95,7 @@ class Io(Protocol):
 
     def finished(self, job: Job) -> None: ...
 
-    def ended(self, cause: RdmaError) -> None:
+    def concluded(self, cause: RdmaOSError) -> None:
         """Let go of the rails that are left, and of our memory. Open jobs fail right after."""
 
 
@@ -142,17 +143,19 @@ class Machine:
         self._io = io
         self._inbound = Reassembly(hello.window, max_message_size)
         self._hello = hello._replace(window=self._inbound.window)
-        self._largest_fragment = min(LARGEST_FRAGMENT, peer_max_message_size - frames.HEADER.size)
+        room = max(peer_max_message_size - frames.HEADER.size, SMALLEST_FRAGMENT)
+        self._largest_fragment = min(LARGEST_FRAGMENT, room)
         self._failover_timeout = failover_timeout
         self._rails: dict[int, _Rail] = {}
         self._up: list[_Rail] = []
         self._fences: dict[int, list[Piece]] = {}
-        self._causes: dict[str, RdmaError] = {}
+        self._causes: dict[str, RdmaOSError] = {}
         self._give_up_at = math.inf
         self._jobs: dict[Job, None] = {}
         self._queues: dict[bool, deque[Job]] = {True: deque(), False: deque()}
         self._messages_first = True
         self._announced = 0
+        self._farewell = Kind.CLOSE
         self._flushes: deque[_Flush] = deque()
         self._pings: deque[tuple[float, Callable[[], object]]] = deque()
 
@@ -168,7 +171,7 @@ class Machine:
         if not number:
             self._up.append(rail)
 
-    def lose_rail(self, number: int, cause: RdmaError, now: float) -> None:
+    def lose_rail(self, number: int, cause: RdmaOSError, now: float) -> None:
         if number in self._rails:
             self._drop(self._rails[number], cause, now)
             self._broadcast(Kind.FENCE, number)
@@ -195,7 +198,7 @@ class Machine:
                 meter.forget(piece.size)
             self._retire(piece)
 
-    def piece_failed(self, piece: Piece, error: RdmaError) -> None:
+    def piece_failed(self, piece: Piece, error: RdmaOSError) -> None:
         """It is the job's own fault, and the rail is sound."""
         if rail := self._rails.get(piece.rail):
             del rail.pieces[piece]
@@ -228,7 +231,7 @@ class Machine:
                 self._want_keys(rail, [job])
         self._settle(job)
 
-    def stop(self, job: Job, why: RdmaError) -> None:
+    def stop(self, job: Job, why: RdmaOSError) -> None:
         """Start no more of it. It is reported when what is under way has drained."""
         if job in self._jobs and not job.error:
             job.error, job._left = why, 0
@@ -243,20 +246,21 @@ class Machine:
     def ping(self, done: Callable[[], object], now: float) -> None:
         self._pings.append((now, done))
 
-    def close(self) -> None:
+    def close(self, *, abruptly: bool = False) -> None:
+        """End once the peer has every message. `abruptly` has it take that for an abort."""
         if self.state is State.OPEN:
-            self.state = State.CLOSING
+            self.state, self._farewell = State.CLOSING, Kind.ABORT if abruptly else Kind.CLOSE
             for job in list(self._jobs):
-                self.stop(job, ConnectionClosed("the connection was closed under the transfer"))
+                self.stop(job, CLOSED_HERE)
 
-    def abort(self, cause: RdmaError) -> None:
+    def abort(self, cause: RdmaOSError) -> None:
         self._broadcast(Kind.ABORT)
         self._end(cause)
 
-    def doubted_since(self, number: int) -> float:
-        """Since when a rail has owed an answer. Infinity if it owes none."""
-        since = self._rails[number].pulse.doubted_since
-        return math.inf if since is None else since
+    def doubts(self) -> dict[int, float]:
+        """Since when each rail that is up has owed an answer. Infinity if it owes none."""
+        since = {rail.number: rail.pulse.doubted_since for rail in self._up}
+        return {number: math.inf if at is None else at for number, at in since.items()}
 
     def advance(self, now: float) -> float:
         """Do all that is due. Returns when to call again if nothing happens before."""
@@ -313,7 +317,7 @@ class Machine:
             case Kind.CLOSE:
                 self.outbox.acknowledge_below(frame.word)
                 self._confirm_flushes()
-                self._end(PeerClosed("the peer closed the connection"))
+                self._end(PeerClosed("the peer closed the connection", errno.EPIPE))
 
     def _on_acks(self, rail: _Rail, frame: Frame, now: float) -> None:
         if frame.acked > len(rail.unacked) or frame.consumed > self.outbox.position:
@@ -352,7 +356,7 @@ class Machine:
 
     # Failover
 
-    def _drop(self, rail: _Rail, cause: RdmaError, now: float) -> None:
+    def _drop(self, rail: _Rail, cause: RdmaOSError, now: float) -> None:
         del self._rails[rail.number]
         self._io.shut(rail.number, cause)
         self._fences[rail.number] = list(rail.pieces)
@@ -560,20 +564,20 @@ class Machine:
 
     def _finish_closing(self) -> None:
         if self.state is State.CLOSING and not self._jobs and not self.owes_messages:
-            self._broadcast(Kind.CLOSE, self._inbound.next_number)
-            self._end(ConnectionClosed("the connection is closed", errno.EPIPE))
+            self._broadcast(self._farewell, self._inbound.next_number)
+            self._end(CLOSED_HERE)
 
     @property
     def owes_messages(self) -> bool:
         """Whether the peer may lack a message that was sent."""
         return self.outbox.confirmed < self.outbox.added
 
-    def _end(self, cause: RdmaError) -> None:
+    def _end(self, cause: RdmaOSError) -> None:
         if self.state is State.ENDED:
             return
         self.state = State.ENDED
         self._rails, self._up, self._give_up_at = {}, [], math.inf
-        self._io.ended(cause)
+        self._io.concluded(cause)
         jobs, self._jobs = self._jobs, {}
         for job in jobs:
             job.error = cause

@@ -1,0 +1,184 @@
+"""Two rails beside one, between two network namespaces whose links have limited rates.
+
+It needs root, `tc` and `nft`.
+
+    python -m bench.rails [--seconds 1] [--megabits 1000] [--json]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import rdmacm_core as rdma
+from tests.rails.cables import SERVER_HOSTS, Cables, Program
+from tests.support.namespaces import running
+
+URLS = [f"iwarp://{host}:7471" for host in SERVER_HOSTS]
+SIZE = 8 << 20
+PATIENCE = 30
+SPIN = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
+
+
+def serve() -> None:
+    """Export a buffer to each client in turn, echo its small messages and swallow the others."""
+    buffer = bytearray(SIZE)
+    with rdma.listen(address=URLS, rails=2) as listener:
+        print("null", flush=True)
+        while True:
+            with listener.accept() as conn:
+                conn.send(conn.export(conn.register(buffer, "rw")).to_bytes())
+                try:
+                    while True:
+                        if (size := conn.recv_into(buffer)) < 100:
+                            conn.send(buffer[:size])
+                except rdma.PeerClosed:
+                    pass
+
+
+class Client:
+    """Each public method is an order that the parent may give."""
+
+    def connect(self, rails: float) -> None:
+        self._conn = conn = rdma.connect(address=URLS[: int(rails)], rails=int(rails))
+        self._remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
+        self._data = os.urandom(SIZE)
+        self._local = conn.register(bytearray(self._data))
+        self.await_rails(rails)
+        self.write(0.3)
+
+    def close(self) -> None:
+        self._conn.close()
+
+    def await_rails(self, count: float) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while sum(rail.up for rail in self._conn.rails) != count:
+            assert time.monotonic() < deadline, self._conn.rails
+            time.sleep(0.01)
+
+    def write(self, seconds: float) -> float:
+        return self._rate(lambda: self._conn.write(self._local, self._remote), seconds)
+
+    def read(self, seconds: float) -> float:
+        return self._rate(lambda: self._conn.read(self._local, self._remote), seconds)
+
+    def send(self, seconds: float) -> float:
+        return self._rate(lambda: self._conn.send(self._data), seconds)
+
+    def round_trip(self, seconds: float) -> float:
+        return statistics.median(self._times(self._echo, seconds))
+
+    def pause(self, seconds: float) -> float:
+        """The longest that a striped WRITE of 512 KiB took, beyond the usual."""
+        local, remote = self._local[: 512 << 10], self._remote[: 512 << 10]
+        times = self._times(lambda: self._conn.write(local, remote), seconds)
+        return max(times) - statistics.median(times)
+
+    def losses(self, seconds: float) -> int:
+        """How often a rail was down after a WRITE."""
+        down = []
+
+        def step() -> None:
+            self._conn.write(self._local[: 512 << 10], self._remote[: 512 << 10])
+            down.append(not all(rail.up for rail in self._conn.rails))
+
+        self._times(step, seconds)
+        return sum(down)
+
+    def _echo(self) -> None:
+        self._conn.send(b"ping")
+        self._conn.recv()
+
+    def _rate(self, step: Callable[[], object], seconds: float) -> float:
+        began = time.perf_counter()
+        count = len(self._times(step, seconds))
+        self._echo()
+        return count * SIZE / (time.perf_counter() - began)
+
+    def _times(self, step: Callable[[], object], seconds: float) -> list[float]:
+        times, deadline = [], time.perf_counter() + seconds
+        while (began := time.perf_counter()) < deadline:
+            step()
+            times.append(time.perf_counter() - began)
+        return times
+
+
+def obey() -> None:
+    client = Client()
+    for line in sys.stdin:
+        order, *arguments = line.split()
+        print(json.dumps(getattr(client, order)(*map(float, arguments))), flush=True)
+
+
+def speeds(client: Program, rails: int, seconds: float) -> dict[str, float]:
+    client.ask("connect", rails)
+    result = {way: client.ask(way, seconds) for way in ("write", "read", "send")}
+    result["round_trip"] = client.ask("round_trip", seconds / 4)
+    client.ask("close")
+    return result
+
+
+def pause(cables: Cables, client: Program, cut: Callable[[int], None], seconds: float) -> float:
+    pauses = []
+    for link in 0, 1, 0:
+        client.tell("pause", seconds)
+        time.sleep(0.2)
+        cut(link)
+        pauses.append(client.hear())
+        client.ask("await_rails", 1)
+        cables.restore(link)
+        client.ask("await_rails", 2)
+    return statistics.median(pauses)
+
+
+def measure(seconds: float, megabits: int) -> dict[str, float]:
+    with ExitStack() as stack:
+        cables = Cables(stack)
+        cables.start(cables.server, "bench.rails", "--role", "server").hear()
+        client = cables.start(cables.client, "bench.rails", "--role", "client")
+        one, two = speeds(client, 1, seconds), speeds(client, 2, seconds)
+        results = {f"no limit, {way}: two rails / one": two[way] / one[way] for way in one}
+        cables.limit(0, megabits)
+        one = speeds(client, 1, seconds)
+        for label, rate in ("4 to 1", megabits // 4), ("equal rates", megabits):
+            cables.limit(1, rate)
+            two = speeds(client, 2, seconds)
+            for way in "write", "read", "send":
+                results[f"{label}, {way}: two rails / the faster alone"] = two[way] / one[way]
+        client.ask("connect", 2)
+        results["pause after a reset, ms"] = 1e3 * pause(
+            cables, client, cables.reset_connections, 0.5
+        )
+        results["pause after silence, ms"] = 1e3 * pause(cables, client, cables.drop_packets, 1.2)
+        for _ in range(4 * len(os.sched_getaffinity(0))):
+            stack.enter_context(running(sys.executable, "-c", SPIN))
+        results["false alarms with four busy processes a core"] = client.ask("losses", 5)
+        return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a measurement")
+    parser.add_argument("--megabits", type=int, default=1000, help="the rate of the faster link")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--role", choices=["server", "client"], help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.role:
+        return serve() if options.role == "server" else obey()
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
+        return print("Rails are not measured, since network namespaces need root.")
+    results = measure(options.seconds, options.megabits)
+    if options.json:
+        return print(json.dumps(results, indent=2))
+    print("| Rails | |", "|---|---|", sep="\n")
+    for name, value in results.items():
+        print(f"| {name} | {value:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

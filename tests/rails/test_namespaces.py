@@ -1,0 +1,67 @@
+"""Links between two network namespaces are cut and restored under a checked stream."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.rails.cables import SERVER_HOSTS, Cables
+from tests.support.namespaces import require_namespaces
+
+pytestmark = [pytest.mark.rails, pytest.mark.timeout(600)]
+
+
+def await_status(program, wanted):
+    deadline = time.monotonic() + 60
+    while not wanted(status := program.ask("status")):
+        assert not status["errors"] and time.monotonic() < deadline, status
+        time.sleep(0.02)
+    return status
+
+
+def cut_in_turn(cut, transports, times):
+    urls = [f"{name}://{host}:7471" for name, host in zip(transports, SERVER_HOSTS, strict=True)]
+    with ExitStack() as stack:
+        cables = Cables(stack)
+        for link in range(2):
+            cables.limit(link, 200)
+        server = cables.start(cables.server, "tests.rails.traffic", "listen", *urls)
+        server.hear()
+        client = cables.start(cables.client, "tests.rails.traffic", "connect", *urls)
+
+        def both_up():
+            return [await_status(end, lambda s: len(s["up"]) == 2) for end in (client, server)]
+
+        history = []
+        for turn in range(2 * times):
+            history.append(both_up())
+            link = turn % 2
+            cut(cables, link)
+            spared = [SERVER_HOSTS[1 - link]]
+            then = await_status(client, lambda s, up=spared: [p for _, p in s["up"]] == up)
+            await_status(client, lambda s, then=then: s["messages"] > then["messages"])
+            cables.restore(link)
+        history.append(both_up())
+        for end in client, server:
+            end.tell("finish")
+        for end, statuses in zip((client, server), zip(*history, strict=True), strict=True):
+            last = end.hear()
+            assert not last["errors"] and last["rounds"] > times / 2
+            quarter = len(statuses) // 4
+            early, late = statuses[quarter : 2 * quarter], statuses[-quarter:]
+            for name, slack in ("descriptors", 2), ("resident", 16 << 20):
+                assert min(s[name] for s in late) <= min(s[name] for s in early) + slack, name
+            print(cut.__name__, transports, early[0], last)
+
+
+def test_nothing_is_lost_while_each_link_in_turn_is_cut_and_restored():
+    require_namespaces()
+    runs = [
+        (Cables.take_down, ("iwarp", "iwarp"), 50),
+        (Cables.drop_packets, ("iwarp", "iwarp"), 50),
+        (Cables.drop_packets, ("roce", "iwarp"), 10),
+    ]
+    with ThreadPoolExecutor(len(runs)) as pool:  # They mostly wait, so they share the time.
+        for run in [pool.submit(cut_in_turn, *arguments) for arguments in runs]:
+            run.result()
