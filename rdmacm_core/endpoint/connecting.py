@@ -263,7 +263,8 @@ class Connector:
         for event in later:
             rail.on_cm_event(event)
         slow = time.monotonic() - self._round_began > SLOW_HANDSHAKE
-        self.in_doubt = self._config.framing == "message" and (slow or bool(later))
+        ending = bool(rail.refresh() or later)
+        self.in_doubt = self._config.framing == "message" and (slow or ending)
         note_fallback(attempt.fabric, [*self._absent.items(), *self._passed_over])
         self._close_losers()
         rail.hand_over()

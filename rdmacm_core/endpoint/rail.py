@@ -240,7 +240,8 @@ class Rail:
             service.call_soon(self._on_lost)
 
     def _on_change(self) -> None:
-        self.refresh()
+        if self._addresses:  # Until `meet`, the id is the Connector's, and its events say more.
+            self.refresh()
         if self._observer:
             self._observer(self)
 

@@ -128,6 +128,31 @@ def test_a_slow_handshake_is_not_repeated_when_the_server_is_quick_to_end_it(end
     assert listener.stats.waiting == 0
 
 
+@pytest.mark.parametrize("framing", ["message", "raw"])
+def test_a_busy_client_may_find_its_connection_both_made_and_ended(ends, name, framing):
+    """The service thread sees the queue pair fail before the event loop has read ESTABLISHED."""
+    listener = ends.listen(SOFT_TARGETS[name].url, framing=framing)
+
+    async def main():
+        opening = aio.connect(listener.addresses[0], framing=framing, timeout=PATIENCE)
+        connecting = asyncio.ensure_future(opening)
+        while not listener.stats.waiting:
+            await asyncio.sleep(0.001)
+        if framing == "message":
+            with pytest.raises(rdma.Timeout):
+                listener.get_request(PATIENCE).accept(timeout=0.05)
+            second = ends.submit(listener.accept, PATIENCE)
+            second.add_done_callback(lambda done: ends.keep(done.result()).send(b"hello"))
+        else:
+            with listener.accept(PATIENCE) as conn:
+                conn.send(b"hello")
+        time.sleep(0.1)
+        async with await connecting as conn:
+            return await conn.recv(PATIENCE)
+
+    assert asyncio.run(main()) == b"hello"
+
+
 @contextmanager
 def descriptors_left(count):
     """Use up all descriptors of this process but so many."""
@@ -177,8 +202,6 @@ def test_a_server_out_of_descriptors_warns_keeps_its_connections_and_recovers(
         ends.stack.callback(listener.close)
         peer.tell(listener.addresses[0])
         first = ends.keep(await call(listener.accept, PATIENCE))
-        with suppress(rdma.Timeout):  # The first wait on an event loop takes a descriptor.
-            await call(first.recv, 0.01)
         for left in range(3):
             with descriptors_left(left):
                 peer.tell(0.2 if name == "iwarp" else PATIENCE)
@@ -212,4 +235,9 @@ def test_a_client_out_of_descriptors_gets_our_error_with_the_remedy(ends, name):
             break
         except rdma.RdmaOSError as error:
             assert error.errno == errno.EMFILE and "ulimit -n" in str(error)
-    assert (left > 0 or name != "iwarp") and conn.recv(PATIENCE) == b"welcome"
+    assert left > 0 or name != "iwarp"
+    with descriptors_left(0):
+        assert conn.recv(PATIENCE) == b"welcome"
+        with pytest.raises(rdma.Timeout):
+            conn.recv(0.02)
+        conn.flush(PATIENCE)
