@@ -1,9 +1,12 @@
 # libFuzzer targets, with ASan and UBSan. They need clang.
 FUZZ_SECONDS ?= 600
 CORE_C := rdmacm_core/soft/native
-FUZZERS := iwarp_receive rc_receive
+FUZZERS := iwarp_receive rc_receive messenger_frames
 iwarp_receive_C := $(CORE_C) plugins/iwarp/rdmacm_iwarp/soft/native
 rc_receive_C := $(CORE_C) plugins/ib/rdmacm_ib/engine/native plugins/roce/rdmacm_roce/soft/native
+messenger_frames_C := rdmacm_core/messaging/native tests/messaging
+# These need Python, a thread or a main of their own.
+NOT_FUZZED := $(addprefix %/,door.c door_messenger.c door_operation.c driver.c poller.c simulation.c)
 
 # Hypothesis targets.
 PARSERS := cm mpa messages tokens urls config
@@ -34,4 +37,4 @@ fuzz-parser-%: $(VENV)/.built $(VENV)/.extra-test
 build/fuzz/%: fuzz/%.c $(NATIVE)
 	mkdir -p build/fuzz
 	clang -g -O1 -Wall -Wextra -Werror -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		$($*_C:%=-I%) $< $(wildcard $($*_C:%=%/*.c)) -o $@
+		$($*_C:%=-I%) $< $(filter-out $(NOT_FUZZED),$(wildcard $($*_C:%=%/*.c))) -o $@

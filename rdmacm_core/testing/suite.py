@@ -10,6 +10,7 @@ import pytest
 
 from rdmacm_core.testing.checks.addresses import AddressChecks
 from rdmacm_core.testing.checks.asynchronous import AsyncioChecks
+from rdmacm_core.testing.checks.background import BackgroundChecks
 from rdmacm_core.testing.checks.closing import ClosingChecks
 from rdmacm_core.testing.checks.datagrams import DatagramChecks
 from rdmacm_core.testing.checks.events import EventChecks
@@ -32,6 +33,7 @@ from rdmacm_core.testing.target import Target
 # pytest runs the last base first, so these go from the top layer down to the most basic.
 class TransportSuite(
     PromiseChecks,
+    BackgroundChecks,
     AsyncioChecks,
     ClosingChecks,
     RegionChecks,

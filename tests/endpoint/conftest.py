@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -35,3 +38,28 @@ class Ends:
 def ends():
     with ExitStack() as stack:
         yield Ends(stack)
+
+
+@pytest.fixture
+def python(ends):
+    def start(program, *arguments):
+        program = "import sys, rdmacm_core as rdma\n" + textwrap.dedent(program)
+        command = [sys.executable, "-X", "dev", "-c", program, *map(str, arguments)]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = ends.stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        ends.stack.callback(process.kill)
+        return process
+
+    return start
+
+
+@pytest.fixture
+def client(ends, python):
+    """Runs a program with `conn` connected to us, and returns its process and our end."""
+
+    def start(program, **settings):
+        listener = ends.listen(**settings)
+        program = "conn = rdma.connect(sys.argv[1], timeout=30)\n" + textwrap.dedent(program)
+        return python(program, listener.addresses[0]), ends.keep(listener.accept(PATIENCE))
+
+    return start

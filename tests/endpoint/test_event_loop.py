@@ -74,3 +74,46 @@ def test_a_task_that_loses_a_message_to_another_goes_on_waiting(ends):
         assert sorted(await asyncio.gather(sleeping, finder)) == [b"first", b"second"]
 
     run(ends, check)
+
+
+def test_messages_are_taken_in_while_the_loop_is_busy_and_a_task_waits(ends):
+    async def check(conn, peer):
+        waiting = asyncio.create_task(conn.recv())
+        await asyncio.sleep(LONG_ENOUGH)
+        for _ in range(200):  # The loop cannot run meanwhile.
+            peer.send(bytes(100_000), PATIENCE)
+        eventually(lambda: conn.stats.messages_received == 200)
+        assert await waiting == bytes(100_000)
+
+    run(ends, check)
+
+
+def test_a_message_wakes_only_the_task_that_gets_it(ends):
+    steps = []
+
+    class Counted:
+        """Awaits a coroutine, and notes each time that it is resumed."""
+
+        def __init__(self, coroutine):
+            self.coroutine = coroutine
+
+        def __await__(self):
+            try:
+                while True:
+                    steps.append(self)
+                    yield self.coroutine.send(None)
+            except StopIteration as stop:
+                return stop.value
+
+    async def check(conn, peer):
+        tasks = [asyncio.ensure_future(Counted(conn.recv())) for _ in range(1000)]
+        for _ in range(3):
+            await asyncio.sleep(0)
+        steps.clear()
+        peer.send(b"one")
+        done, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert [task.result() for task in done] == [b"one"] and len(set(steps)) == 1
+        conn.abort()
+        await asyncio.gather(*waiting, return_exceptions=True)
+
+    run(ends, check)

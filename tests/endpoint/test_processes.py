@@ -12,36 +12,12 @@ import pytest
 
 import rdmacm_core as rdma
 from tests.endpoint.scripted import PATIENCE
+from tests.support.targets import own_loopback
 
 GIB = 1 << 30
 QUICK_KEEPALIVE = {"keepalive": 0.05, "keepalive_timeout": 1}
 # A C call that keeps the GIL, for as long as we like, without using a core.
 HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)"
-
-
-@pytest.fixture
-def python(ends):
-    def start(program, *arguments):
-        program = "import sys, rdmacm_core as rdma\n" + textwrap.dedent(program)
-        command = [sys.executable, "-X", "dev", "-c", program, *map(str, arguments)]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = ends.stack.enter_context(subprocess.Popen(command, text=True, **pipes))
-        ends.stack.callback(process.kill)
-        return process
-
-    return start
-
-
-@pytest.fixture
-def client(ends, python):
-    """Runs a program with `conn` connected to us, and returns its process and our end."""
-
-    def start(program, **settings):
-        listener = ends.listen(**settings)
-        program = "conn = rdma.connect(sys.argv[1], timeout=30)\n" + textwrap.dedent(program)
-        return python(program, listener.addresses[0]), ends.keep(listener.accept(PATIENCE))
-
-    return start
 
 
 def finished(process):
@@ -170,6 +146,38 @@ def test_an_exit_handler_older_than_ours_can_still_use_its_connection(ends, pyth
     finished(process)
 
 
+def test_a_process_that_dies_of_an_exception_delivers_but_does_not_look_clean(client):
+    _, conn = client("conn.send(b'last'); 1 / 0")
+    assert conn.recv(PATIENCE) == b"last"
+    with pytest.raises(rdma.ConnectionClosed, match="peer aborted"):
+        conn.recv(PATIENCE)
+
+
+@pytest.mark.parametrize("scheme", ["iwarp", "roce", "ib"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_worker_that_returns_without_closing_loses_nothing(ends, tmp_path, scheme, method):
+    listener = ends.listen(f"{scheme}://{own_loopback()}:0?backend=soft")
+    program = f"""
+        import multiprocessing, threading, time, rdmacm_core as rdma
+
+        def work():
+            conn = rdma.connect("{listener.addresses[0]}", backend="soft", timeout=30)
+            for number in range(200):
+                conn.send(bytes([number]) * 1000)
+            threading.Timer(0.05, conn.send, [b"from a thread"]).start()
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("{method}").Process(target=work).start()
+    """
+    (script := tmp_path / "worker.py").write_text(textwrap.dedent(program))
+    with subprocess.Popen([sys.executable, script]):
+        conn = ends.keep(listener.accept(PATIENCE))
+        expected = [*(bytes([number]) * 1000 for number in range(200)), b"from a thread"]
+        assert [conn.recv(PATIENCE) for _ in expected] == expected
+        with pytest.raises(rdma.PeerClosed):
+            conn.recv(PATIENCE)
+
+
 def test_a_signal_handler_may_close_the_connection_that_it_interrupts(client):
     process, _ = client("""
         import signal
@@ -185,8 +193,6 @@ def test_a_signal_handler_may_close_the_connection_that_it_interrupts(client):
 
 @pytest.mark.parametrize("scheme", ["iwarp", "roce", "ib"])
 def test_running_out_of_descriptors_at_any_step_is_an_error_and_leaks_none(python, scheme):
-    from tests.support.targets import own_loopback
-
     program = """
         import gc, logging, os, resource, threading, time
         logging.getLogger("rdmacm").addHandler(handler := logging.Handler(logging.ERROR))
@@ -269,7 +275,7 @@ def test_one_asyncio_server_holds_2000_connections_cheaply(python):
     server = python(program)
     clients = python(program, int(server.stdout.readline()))
     each, threads = map(int, server.stdout.readline().split())
-    assert each <= 256 << 10
+    assert each <= 128 << 10
     assert threads <= 3
     assert clients.communicate("\n", timeout=100) == ("", "")
     finished(server)

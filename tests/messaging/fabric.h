@@ -12,7 +12,8 @@
 #include "messenger.h"
 
 #define CHECK(condition)                                                                           \
-    ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), abort()))
+    ((condition) ? (void)0                                                                         \
+                 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), abort()))
 
 enum { MOST_KEYS = 4096, QUEUE_SIZE = 256 };
 

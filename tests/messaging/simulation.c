@@ -238,7 +238,8 @@ static void note_received(struct user *user, struct operation *receive)
     uint64_t serial = message ? message->serial : receive->covers;
     struct record *record = &user->received[serial - 1];
 
-    CHECK(record->fate == FATE_OPEN && (receive->elastic || receive->size <= receive->buffers.size));
+    CHECK(record->fate == FATE_OPEN &&
+          (receive->elastic || receive->size <= receive->buffers.size));
     *record = record_of(message ? &copy : &receive->buffers, receive->size);
     record->fate = FATE_SENT;
     user->taken++;
@@ -404,11 +405,13 @@ static void check_arrivals(const struct user *sender)
     const struct user *receiver = sender->peer;
     const struct record *arrived = receiver->received, *end = arrived + receiver->taken;
     bool lives = messenger_state(sender->side.m) == MESSENGER_OPEN;
-    bool promised = lives || (sender->confirmed_close && (reads || sender->side.port.habits.acknowledged) &&
-                              !receiver->closing);
+    bool promised =
+        lives || (sender->confirmed_close && (reads || sender->side.port.habits.acknowledged) &&
+                  !receiver->closing);
 
     CHECK(receiver->taken == messenger_counters(receiver->side.m).messages_received);
-    for (const struct record *sent = sender->sent; sent < sender->sent + sender->sent_count; sent++) {
+    for (const struct record *sent = sender->sent; sent < sender->sent + sender->sent_count;
+         sent++) {
         bool matches = arrived < end && arrived->size == sent->size && arrived->hash == sent->hash;
 
         if (sent->fate == FATE_SENT)

@@ -15,7 +15,7 @@ from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import pattern, same
 
 
-def _run(rig: Rig, check: Coroutine[Any, Any, None]) -> None:
+def run_async(rig: Rig, check: Coroutine[Any, Any, None]) -> None:
     asyncio.run(asyncio.wait_for(check, 2 * rig.patience))
 
 
@@ -23,7 +23,7 @@ async def _listen(rig: Rig, **settings: Any) -> aio.Listener:
     return await aio.listen(rig.new_config(), linger=rig.patience, **settings)
 
 
-async def _pair(rig: Rig, **settings: Any) -> tuple[aio.Connection, aio.Connection]:
+async def async_pair(rig: Rig, **settings: Any) -> tuple[aio.Connection, aio.Connection]:
     async with await _listen(rig, **settings) as listener:
         connecting = aio.connect(str(listener.addresses[0]), **rig.client_settings(**settings))
         client, server = await asyncio.gather(connecting, listener.accept())
@@ -45,7 +45,7 @@ class AsyncioChecks:
                 return
             raise AssertionError("the iteration ended without an event")
 
-        _run(rig, check())
+        run_async(rig, check())
 
     def test_asyncio_server_talks_to_a_blocking_process(self, rig: Rig) -> None:
         async def check() -> None:
@@ -58,7 +58,7 @@ class AsyncioChecks:
                         assert same(await server.recv(), pattern(size))
                 await asyncio.to_thread(peer.hear)
 
-        _run(rig, check())
+        run_async(rig, check())
 
     @EACH_FRAMING
     def test_asyncio_client_talks_to_a_blocking_server(self, rig: Rig, framing: str) -> None:
@@ -72,14 +72,14 @@ class AsyncioChecks:
                 assert await client.recv_into(landing := bytearray(2000)) == 2000
                 assert same(landing, pattern(2000))
 
-        _run(rig, check())
+        run_async(rig, check())
         serving.result()
 
     def test_cancelled_recv_loses_no_message(self, rig: Rig) -> None:
         messages = [pattern(size) for size in (9, rig.target.large, 0, 70000, 9)]
 
         async def check() -> None:
-            client, server = await _pair(rig)
+            client, server = await async_pair(rig)
 
             async def send_all() -> None:
                 for message in messages:
@@ -98,11 +98,11 @@ class AsyncioChecks:
                         break
             await sending
 
-        _run(rig, check())
+        run_async(rig, check())
 
     def test_cancelled_send_leaves_no_part_of_a_message(self, rig: Rig) -> None:
         async def check() -> None:
-            client, server = await _pair(rig)
+            client, server = await async_pair(rig)
             for turns in 1, 2, 4, 16:
                 buffer = bytearray(data := pattern(rig.target.large, turns))
                 receiving = asyncio.ensure_future(server.recv())
@@ -119,12 +119,12 @@ class AsyncioChecks:
                     first = await server.recv()
                 assert same(first, b"next")
 
-        _run(rig, check())
+        run_async(rig, check())
 
     @needs("read", "write")
     def test_asyncio_reads_and_writes_a_region(self, rig: Rig) -> None:
         async def check() -> None:
-            client, server = await _pair(rig)
+            client, server = await async_pair(rig)
             memory = bytearray(pattern(5000) + bytes(5000))
             remote = server.export(rig.own(server.register(memory, access="rw")))
             local = rig.own(client.register(bytearray(5000), access=""))
@@ -133,11 +133,11 @@ class AsyncioChecks:
             await client.flush()
             assert same(memory, pattern(5000) * 2)
 
-        _run(rig, check())
+        run_async(rig, check())
 
     def test_close_wakes_waiting_tasks_on_both_ends(self, rig: Rig) -> None:
         async def check() -> None:
-            client, server = await _pair(rig)
+            client, server = await async_pair(rig)
             waiting = [asyncio.ensure_future(end.recv()) for end in (client, server)]
             await asyncio.sleep(0.005)
             await client.close()
@@ -145,4 +145,4 @@ class AsyncioChecks:
                 with pytest.raises(rdma.ConnectionClosed):
                     await task
 
-        _run(rig, check())
+        run_async(rig, check())

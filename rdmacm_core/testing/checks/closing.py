@@ -72,6 +72,24 @@ class ClosingChecks:
         server.close()
         assert _ending(lambda: server.recv(timeout=0)) == first
 
+    @pytest.mark.parametrize("how", ["close", "exception", "abort"])
+    def test_only_a_close_in_good_order_is_peer_closed(self, rig: Rig, how: str) -> None:
+        client, server = rig.connections()
+        before = server.close_reason
+        with suppress(ZeroDivisionError), client:
+            client.send(b"last")
+            if how == "abort":
+                client.flush(timeout=rig.patience)
+                client.abort()
+            elif how == "exception":
+                raise ZeroDivisionError
+        assert same(server.recv(timeout=rig.patience), b"last")
+        with pytest.raises(rdma.ConnectionClosed) as caught:
+            server.recv(timeout=rig.patience)
+        assert isinstance(caught.value, rdma.PeerClosed) == (how == "close")
+        assert before is None and repr(server.close_reason) == repr(caught.value)
+        assert "from this side" in str(client.close_reason)
+
     def test_both_ends_closing_at_once_return_cleanly(self, rig: Rig) -> None:
         together = threading.Barrier(2)
 
@@ -133,6 +151,7 @@ class ClosingChecks:
         waiting = rig.start(server.recv)
         peer.kill()
         _ending(waiting.result)
+        assert not isinstance(server.close_reason, rdma.PeerClosed)
 
     def test_close_raises_in_time_if_the_peer_never_gets_what_was_sent(self, rig: Rig) -> None:
         if rig.backend != "soft":

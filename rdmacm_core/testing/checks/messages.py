@@ -39,7 +39,7 @@ def send_each(connection: rdma.Connection, messages: Iterable[bytes]) -> None:
         connection.send(message)
 
 
-def _readable(thing: rdma.Connection | rdma.Listener, timeout: float) -> bool:
+def readable(thing: rdma.Connection | rdma.Listener, timeout: float) -> bool:
     poller = select.poll()
     poller.register(thing.fileno(), select.POLLIN)
     return bool(poller.poll(timeout * 1000))
@@ -136,7 +136,7 @@ class ConnectingChecks:
         descriptor = listener.fileno()
         connecting = rig.start(lambda: rig.connect(listener.addresses[0]))
         while True:
-            assert _readable(listener, rig.patience), "the descriptor stayed quiet"
+            assert readable(listener, rig.patience), "the descriptor stayed quiet"
             with suppress(rdma.Timeout):
                 server = rig.adopt(listener.accept(timeout=0))
                 break
@@ -306,6 +306,42 @@ class MessageChecks:
         assert same(server.recv(timeout=rig.patience), b"last")
         sending.result()
 
+    @pytest.mark.parametrize("size", [100, 20000, 300000])
+    @pytest.mark.parametrize("access", ["", "w"])
+    def test_region_is_sent_and_filled_like_a_buffer(
+        self, rig: Rig, size: int, access: str
+    ) -> None:
+        client, server = rig.connections()
+        source = client.register(data := pattern(size + 5))
+        sink = server.register(landing := bytearray(size + 9), access)
+        sending = rig.start(lambda: client.send([source[:2], b"!", source[5:]]))
+        assert server.recv_into(sink[1:], timeout=rig.patience) == size + 3
+        assert same(landing, b"\0" + data[:2] + b"!" + data[5:] + bytes(5))
+        sending.result()
+
+    def test_poll_and_the_descriptor_tell_only_of_what_recv_would_give(self, rig: Rig) -> None:
+        client, server = rig.connections()
+        assert not server.poll() and not server.poll(0.01) and not readable(client, 0)
+        for size in 5, 100000, 100000:
+            client.send(pattern(size), timeout=rig.patience)
+            assert server.poll(rig.patience) and readable(server, 0)
+            assert same(server.recv(timeout=0), pattern(size))
+            assert not readable(client, rig.quiet) and not readable(server, 0)
+        client.close()
+        assert server.poll(rig.patience) and readable(server, rig.patience)
+        assert client.fileno() == -1
+
+    @needs("read")
+    def test_ping_is_answered_without_the_peers_program(self, rig: Rig) -> None:
+        server, _ = rig.remote(lambda _, parent: parent.hear())
+        began = time.perf_counter()
+        assert 0 < server.ping(rig.patience) <= time.perf_counter() - began
+
+    @needs("not read")
+    def test_ping_without_read_raises_unsupported(self, rig: Rig) -> None:
+        with pytest.raises(rdma.Unsupported):
+            rig.connections()[0].ping()
+
     def test_descriptor_drives_a_loop_that_never_waits(self, rig: Rig) -> None:
         messages = [pattern(size) for size in (5, 200000, 0, 9)]
 
@@ -322,7 +358,7 @@ class MessageChecks:
             while True:
                 with suppress(rdma.Timeout):
                     return server.recv(timeout=0)
-                assert _readable(server, rig.patience), "the descriptor stayed quiet"
+                assert readable(server, rig.patience), "the descriptor stayed quiet"
 
         for message in messages:
             peer.tell()

@@ -41,7 +41,7 @@ def _endless(rig: Rig, wait: str) -> Callable[[], object]:
     return lambda: send_each(client, itertools.repeat(bytes(1000)))
 
 
-def _hold_gil_until_readable(descriptor: int, timeout: float) -> bool:
+def hold_gil_until_readable(descriptor: int, timeout: float) -> bool:
     entry = ctypes.create_string_buffer(struct.pack("ihh", descriptor, select.POLLIN, 0))
     return bool(ctypes.PyDLL(None).poll(entry, 1, int(timeout * 1000)) == 1)
 
@@ -94,7 +94,7 @@ class PromiseChecks:
         server, peer = rig.remote(copy_within)
         region = rig.own(server.register(memory := bytearray(pattern(size) + bytes(size)), "rw"))
         peer.tell(server.export(region).to_bytes())
-        assert _hold_gil_until_readable(peer.fileno(), rig.patience), "the peer was kept waiting"
+        assert hold_gil_until_readable(peer.fileno(), rig.patience), "the peer was kept waiting"
         peer.hear()
         assert same(memory, pattern(size) * 2)
 
