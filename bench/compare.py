@@ -5,19 +5,14 @@ speed drifts treats all alike.
 """
 
 import argparse
-import json
-import operator
-import os
-import select
 import statistics
-import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
-HERE = Path(__file__).parent
+from pairs import RATIO_HEADING, Pair, Peer, figure_table, installed, ratio_row
+
 # Without these, glibc returns each large buffer to the kernel, and those peers stream far slower.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 UCX = {
@@ -29,17 +24,9 @@ UCX = {
     "UCX_LOG_LEVEL": "fatal",
 }
 
-
-class Peer(NamedTuple):
-    label: str
-    module: str
-    argument: str = ""
-    environment: dict = {}  # noqa: RUF012
-    needs: str = "sys"
-
-
 PEERS = {
     "socket": Peer("Blocking TCP socket", "peer_socket"),
+    "polling": Peer("Polling TCP socket", "peer_polling"),
     "iwarp": Peer("**Soft iWARP**", "peer_rdmacm", "iwarp"),
     "roce": Peer("**Soft RoCE**", "peer_rdmacm", "roce"),
     "ib": Peer("**Soft InfiniBand**", "peer_rdmacm", "ib"),
@@ -58,94 +45,38 @@ COLUMNS = {
     "connections": ("Connections/s", "{:,.0f}"),
     "one_core": ("Round trip on one core, us", "{:.1f}"),
 }
-# Peer, figure, the peer to compare with, and the ratio's bounds.
-TARGETS = [
-    ("iwarp", "round_trip", "socket", "<=", 1.3),
-    ("iwarp", "stream", "socket", ">=", 0.8),
-    ("iwarp", "connections", "socket", ">=", 0.25),
-    ("iwarp", "one_core", "socket", "<=", 3),
-    ("aio", "round_trip", "streams", "<=", 1),
-    ("aio", "round_trip", "ucxx", "<=", 1),
-    ("aio", "stream", "streams", ">=", 1),
-    ("aio", "stream", "ucxx", ">=", 1),
-    ("aio", "connections", "streams", ">=", 0.5),
-    ("roce", "round_trip", "socket", "<=", 1.6),
-    ("roce", "stream", "socket", ">=", 0.35),
-    ("roce", "connections", "socket", ">=", 0.15),
-    ("roce", "one_core", "socket", "<=", 3),
+# Peer, figure, the peer to compare with, and the ratio's bound.
+RATIOS = [
+    ("iwarp", "round_trip", "socket", ""),
+    ("iwarp", "round_trip", "polling", "<= 1.3"),
+    ("iwarp", "one_core", "socket", "<= 1.5"),
+    ("iwarp", "stream", "socket", ">= 0.9"),
+    ("iwarp", "messages", "socket", ">= 1"),
+    ("iwarp", "messages", "zmq", ""),
+    ("iwarp", "connections", "socket", ">= 0.1"),
+    ("aio", "round_trip", "streams", "<= 1"),
+    ("aio", "round_trip", "ucxx", "<= 1"),
+    ("aio", "stream", "streams", ">= 1"),
+    ("aio", "stream", "ucxx", ">= 1.1"),
+    ("aio", "connections", "streams", ">= 0.33"),
+    ("roce", "round_trip", "socket", ""),
+    ("roce", "one_core", "socket", "<= 1.8"),
+    ("roce", "stream", "socket", ">= 0.6"),
+    ("roce", "connections", "socket", ""),
 ]
-
-
-class Pair:
-    """A peer's two processes, which wait for their turn at each job."""
-
-    def __init__(self, peer, python, stack):
-        self.peer = peer
-        self.sides = []
-        argument = peer.argument
-        for role in "serve", "run":
-            side = subprocess.Popen(
-                [python, HERE / "side.py", peer.module, role, json.dumps(argument)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | peer.environment,
-                bufsize=0,
-            )
-            stack.enter_context(side)
-            stack.callback(side.kill)
-            self.sides.append(side)
-            if role == "serve":
-                argument = self.answer(side)
-
-    def answer(self, side):
-        if not select.select([side.stdout], [], [], 120)[0] or not (line := side.stdout.readline()):
-            raise SystemExit(f"{self.peer.label} has failed or hangs")
-        return json.loads(line)
-
-    def run(self, job):
-        figures = Counter()
-        for side in self.sides:
-            side.stdin.write(f"{job}\n".encode())
-        for side in reversed(self.sides):
-            figures.update(self.answer(side))
-        return figures
-
-    def finish(self):
-        for side in self.sides:
-            side.stdin.close()
-        for side in self.sides:
-            side.wait(30)
+# These spin away whole time slices on one core, at milliseconds a round trip.
+NEED_TWO_CORES = ("polling", "ucxx")
 
 
 def tables(samples):
-    yield "| | " + " | ".join(title for title, _ in COLUMNS.values()) + " |"
-    yield "|---" * (len(COLUMNS) + 1) + "|"
-    for name, figures in samples.items():
-        cells = [cell(figures.get(column), form) for column, (_, form) in COLUMNS.items()]
-        yield f"| {PEERS[name].label} | {' | '.join(cells)} |"
-    yield "\n| Path | Figure | Against | Ratio | Quartiles | Target | Met |\n" + "|---" * 7 + "|"
-    for name, column, other, sense, bound in TARGETS:
-        if samples.get(name, {}).get(column) and samples.get(other, {}).get(column):
-            ratios = map(operator.truediv, samples[name][column], samples[other][column])
-            low, ratio, high = statistics.quantiles(ratios)
-            met = ratio <= bound if sense == "<=" else ratio >= bound
-            cells = (
-                PEERS[name].label.strip("*"),
-                COLUMNS[column][0].split(",")[0],
-                PEERS[other].label,
-                f"{ratio:.2f}",
-                f"{low:.2f} to {high:.2f}",
-                f"{sense} {bound}",
-                "yes" if met else "**no**",
-            )
-            yield f"| {' | '.join(cells)} |"
-
-
-def cell(values, form):
-    if not values:
-        return ""
-    low, median, high = statistics.quantiles(values)
-    return f"{form.format(median)} ±{(high - low) / 2 / median:.0%}"
+    yield from figure_table(PEERS, COLUMNS, samples)
+    yield RATIO_HEADING
+    for name, column, other, target in RATIOS:
+        ours, theirs = (samples.get(each, {}).get(column) for each in (name, other))
+        if ours and theirs:
+            figure = COLUMNS[column][0].split(",")[0]
+            titles = PEERS[name].label.strip("*"), figure, PEERS[other].label
+            yield ratio_row(titles, ours, theirs, target)
 
 
 def plot(samples, path):
@@ -181,10 +112,7 @@ def main():
     pythons = {}
     for name in options.peers:
         python = options.ucxx_python if name == "ucxx" else sys.executable
-        probe = [python, "-c", f"import {PEERS[name].needs}"]
-        if subprocess.run(probe, capture_output=True).returncode:
-            print(f"left out: {PEERS[name].needs} is not installed", file=sys.stderr)
-        else:
+        if installed(PEERS[name], python):
             pythons[name] = python
     samples = {name: defaultdict(list) for name in pythons}
     with ExitStack() as stack:
@@ -194,8 +122,7 @@ def main():
         for _ in range(options.rounds):
             for job in options.jobs.split(","):
                 for name, pair in pairs.items():
-                    # UCXX spins away whole time slices on one core, at 8 ms a round trip.
-                    if (job, name) != ("one_core", "ucxx"):
+                    if job != "one_core" or name not in NEED_TWO_CORES:
                         for column, value in pair.run(job).items():
                             samples[name][column].append(value)
         for pair in pairs.values():

@@ -3,9 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jobs
+
+PATIENCE = 60  # Ours has a timeout on every receive.
 
 
 class Channel(NamedTuple):
@@ -52,7 +55,8 @@ class Rdmacm:
         self.buffer = bytearray(jobs.LARGE)
 
     def channel(self, conn):
-        return Channel(conn.send, conn.recv, lambda: conn.recv_into(self.buffer), conn.close)
+        large = partial(conn.recv_into, self.buffer, PATIENCE)
+        return Channel(conn.send, partial(conn.recv, PATIENCE), large, conn.close)
 
     async def listen(self):
         listener = await self.aio.listen("iwarp://127.0.0.1:0")

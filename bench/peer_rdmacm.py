@@ -1,10 +1,12 @@
-"""Our blocking `Connection`, with default settings."""
+"""Our blocking `Connection`, with default settings and a timeout on every receive."""
 
 import time
 
 import jobs
 
 import rdmacm_core as rdma
+
+PATIENCE = 60
 
 
 def serve(scheme):
@@ -14,25 +16,25 @@ def serve(scheme):
     for job in jobs.turns():
         if job == "round_trip":
             for _ in range(jobs.ROUND_TRIPS):
-                conn.send(conn.recv())
+                conn.send(conn.recv(PATIENCE))
         if job == "stream":
             buffer = bytearray(jobs.LARGE)
             with jobs.cpu_per_gigabyte():
                 for _ in range(jobs.LARGE_MESSAGES):
-                    assert conn.recv_into(buffer) == jobs.LARGE
+                    assert conn.recv_into(buffer, PATIENCE) == jobs.LARGE
             conn.send(b"!")
         if job == "messages":
             for _ in range(jobs.SMALL_MESSAGES):
-                conn.recv()
+                conn.recv(PATIENCE)
             conn.send(b"!")
         if job == "reads":
             with conn.register(b"x" * jobs.LARGE, "r") as region:
                 conn.send(conn.export(region).to_bytes())
-                conn.recv()
+                conn.recv(PATIENCE)
         if job == "connections":
             for _ in range(jobs.CONNECTIONS):
                 with listener.accept() as short:
-                    short.send(short.recv())
+                    short.send(short.recv(PATIENCE))
 
 
 def run(url):
@@ -43,20 +45,20 @@ def run(url):
             for _ in range(jobs.ROUND_TRIPS):
                 stamps.append(time.perf_counter())
                 conn.send(small)
-                conn.recv()
+                conn.recv(PATIENCE)
             jobs.report_round_trips(stamps)
         if job == "stream":
             with jobs.stream_rate(), jobs.cpu_per_gigabyte():
                 for _ in range(jobs.LARGE_MESSAGES):
                     conn.send(large)
-                conn.recv()
+                conn.recv(PATIENCE)
         if job == "messages":
             with jobs.rate("messages", jobs.SMALL_MESSAGES):
                 for _ in range(jobs.SMALL_MESSAGES):
                     conn.send(small)
-                conn.recv()
+                conn.recv(PATIENCE)
         if job == "reads":
-            remote = rdma.RemoteRegion.from_bytes(conn.recv())
+            remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
             local = conn.register(bytearray(jobs.LARGE))
             starts = range(0, jobs.READ_BATCH * jobs.READ_SIZE, jobs.READ_SIZE)
             spans = [(start, start, jobs.READ_SIZE) for start in starts]
@@ -70,4 +72,4 @@ def run(url):
                 for _ in range(jobs.CONNECTIONS):
                     with rdma.connect(url) as short:
                         short.send(small)
-                        short.recv()
+                        short.recv(PATIENCE)
