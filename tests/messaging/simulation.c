@@ -26,7 +26,7 @@ struct call {
     struct record *record, notice;
     int64_t spans[MOST_SPANS][4];
     size_t span_count;
-    bool reads, cancelled;
+    bool reads, cancelled, confirmed;
 };
 
 struct user {
@@ -197,8 +197,8 @@ static void start_transfer(struct user *user)
     memcpy(transfer->spans, call->spans, call->span_count * sizeof *call->spans);
     CHECK(transfer_check(transfer) == call->span_count);
     transfer->opcode = (call->reads = draw(2)) ? VERBS_READ : VERBS_WRITE;
-    transfer->confirmed = true;
-    if (draw(2)) {
+    transfer->confirmed = call->confirmed = call->reads || draw(4);
+    if (call->confirmed && draw(2)) {
         char bytes[NOTICE_SIZE];
         struct memory memory = {.bytes = bytes, .length = sizeof bytes};
         struct buffers notice = whole(&memory);
@@ -274,7 +274,7 @@ static void conclude(struct user *user, struct call *call, bool settling)
         totals.withdrawn++;
     } else if (operation->kind == OPERATION_RECEIVE && done) {
         note_received(user, operation);
-    } else if (operation->kind == OPERATION_TRANSFER && done) {
+    } else if (operation->kind == OPERATION_TRANSFER && done && call->confirmed) {
         check_transfer(call);
     }
     user->confirmed_close |= is_close(operation) && done;
@@ -285,6 +285,9 @@ static void conclude(struct user *user, struct call *call, bool settling)
     if (outcome == OUTCOME_ENDED && call->remote[0].bytes && user->side.port.failed)
         port_fail(&user->peer->side.port);
     give_up_memory(user, call->memory, MOST_PARTS);
+    if (done && call->remote[0].bytes && !call->confirmed)
+        while (port_send(&user->side.port) || port_deliver(&user->side.port))
+            ; /* a plain WRITE is done when its source is free, and may land after that */
     give_up_memory(user->peer, call->remote, PAIRS);
     operation_free(operation);
     call->operation = NULL;

@@ -264,6 +264,7 @@ struct messenger *driver_enter(struct driver *driver)
 static bool cannot_wait(const struct driver *driver)
 {
     return driver->readiness.descriptor >= 0 ||
+           messenger_state(driver->messenger) == MESSENGER_CONNECTING ||
            (messenger_busy(driver->messenger) && !driver->watch.operations);
 }
 
