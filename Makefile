@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Pythons for the benchmarks' larger peers, which are left out where they are not installed.
+UCXX ?= $(BIN)/python
+ENGINES ?= $(BIN)/python
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
 .PHONY: demo docs test test-adapters test-burst test-network test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
@@ -45,8 +48,9 @@ soak: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.soak --seconds 600 $(ARGS)
 
 bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
-	$(BIN)/python bench/compare.py --plot docs/using/speed.png $(ARGS)
+	$(BIN)/python bench/compare.py --plot docs/using/speed.png --ucxx-python $(UCXX) $(ARGS)
 	$(BIN)/python bench/scaling.py
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python bench/transfers.py --engines-python $(ENGINES)'
 	$(BIN)/python bench/iwarp_qp.py
 	$(BIN)/python bench/lossy_link.py
 	$(BIN)/python bench/lossy_link.py --message 16 --mtus 1500

@@ -13,6 +13,7 @@ import rdmacm_core as rdma
 from rdmacm_core import aio
 
 MIB = 1 << 20
+SIZES = 0, 100, 20_000, 100_000, MIB, 5 * MIB  # Each way that a message can go.
 IDLE_SECONDS = 30  # Long enough to take in keepalive.
 
 
@@ -20,8 +21,8 @@ def resident_kib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() // 1024
 
 
-def threads():
-    return len(list(Path("/proc/self/task").iterdir()))
+def count_of(what):
+    return len(list(Path("/proc/self", what).iterdir()))
 
 
 async def echo_server(pipe):
@@ -41,7 +42,7 @@ async def echo_server(pipe):
         tasks.append(asyncio.create_task(accept_all()))
         pipe.send(listener.port)
         while await asyncio.to_thread(pipe.recv):
-            pipe.send((resident_kib(), threads(), time.process_time()))
+            pipe.send((resident_kib(), count_of("fd"), count_of("task"), time.process_time()))
 
 
 def sink(pipe, size):
@@ -71,7 +72,8 @@ def many_connections(count):
         pipe.send(True)
         return pipe.recv()
 
-    empty = ask()[0]
+    rdma.connect(url).close()  # The first loads what all share.
+    empty, own_descriptors = ask()[:2]
     began = time.perf_counter()
     conns = [rdma.connect(url) for _ in range(count)]
     per_connection = (time.perf_counter() - began) / count
@@ -82,14 +84,19 @@ def many_connections(count):
             conn.send(message)
             conn.recv()
             times.append(time.perf_counter() - began)
-    time.sleep(1)
-    before = ask()[2]
+    for size in SIZES:
+        for conn in conns:
+            conn.send(bytes(size))
+            conn.recv()
+    time.sleep(2)
+    before = ask()[3]
     time.sleep(IDLE_SECONDS)
-    memory, thread_count, after = ask()
+    memory, descriptors, thread_count, after = ask()
     idle = (after - before) / IDLE_SECONDS
     print(
         f"| {count:,} | {per_connection * 1e6:.0f} | {statistics.median(times) * 1e6:.0f} "
-        f"| {(memory - empty) / count:.0f} | {thread_count} | {idle:.1%} |"
+        f"| {(memory - empty) / count:.0f} | {(descriptors - own_descriptors) / count:.1f} "
+        f"| {thread_count} | {idle:.1%} |"
     )
     for conn in conns:
         conn.close()
@@ -131,8 +138,8 @@ def start_up():
 
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    print("| Connections | Connect, us | 4 KiB round trip, us | KiB each | Threads | Idle CPU |")
-    print("|---" * 6 + "|")
+    print("| Connections | Connect, us | 4 KiB round trip, us ", end="")
+    print("| KiB each | Descriptors each | Threads | Idle CPU |\n" + "|---" * 7 + "|")
     for count in (200, 2000):
         many_connections(count)
     print("\n| One message | GB/s |\n|---|---|")
