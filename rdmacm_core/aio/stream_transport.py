@@ -7,6 +7,9 @@ so a close without that mark is reported as a reset.
 One task reads while the protocol wants data, and another writes while there is a backlog. A write
 that finds no backlog goes out at once, as on a socket. Small writes that follow it closely are
 sent as one batch, when that is full or the loop next turns. The batch comes after the backlog.
+
+The backlog does the job of a socket's send buffer too: it is as roomy, so that a run of writes goes
+as few messages, and after `close` it is still sent when the loop shuts down.
 """
 
 import asyncio
@@ -18,15 +21,29 @@ from contextlib import suppress
 from typing import Any
 
 from rdmacm_core.aio.connection import Connection
-from rdmacm_core.errors import ConnectionClosed, PeerClosed, RdmaError
+from rdmacm_core.errors import ConnectionClosed, PeerClosed, RdmaError, Timeout
 
 LARGEST_MESSAGE = 1 << 20
-_LARGEST_AT_ONCE = 64 << 10
-"""A send that may not wait takes a copy, which for more than this costs more than a task."""
-_HIGH_WATER = 64 << 10
+_HIGH_WATER = LARGEST_MESSAGE - (64 << 10)
+"""The backlog, with the usual write that takes it past this, is one message."""
+_LARGEST_AT_ONCE = _HIGH_WATER
+"""A send that may not wait takes a copy. For more than this, `drain` waits instead."""
+_LARGEST_DELIVERY = 128 << 10
+"""A protocol copies its data several times, which is far cheaper while that fits the cache."""
+_SPARE_LIFE = 0.5
+"""Seconds after a large message for which a buffer is kept for the next."""
 _BURST_GAP = 20e-6
 _LARGEST_BATCHED = 8 << 10
 _FULL_BATCH = 48 << 10
+
+
+class _Task(asyncio.Task[None]):
+    """A task that asks before it lets itself be cancelled."""
+
+    may_cancel: Callable[["_Task"], bool]
+
+    def cancel(self, msg: Any = None) -> bool:
+        return self.may_cancel(self) and super().cancel(msg)
 
 
 class StreamTransport(asyncio.Transport):
@@ -36,6 +53,7 @@ class StreamTransport(asyncio.Transport):
         self,
         conn: Connection,
         protocol: asyncio.BaseProtocol,
+        linger: float,
         on_lost: Callable[["StreamTransport"], None] | None = None,
     ) -> None:
         ours, theirs = conn.local_address, conn.peer_address
@@ -44,17 +62,21 @@ class StreamTransport(asyncio.Transport):
         self._loop = asyncio.get_running_loop()
         self._conn = conn
         self._protocol: Any = protocol
+        self._linger = linger
         self._on_lost = on_lost
         self._closing = self._lost = False
 
         self._reader: asyncio.Task[None] | None = None
         self._unread: memoryview | None = None
+        self._spare: bytearray | None = None
+        self._spare_until = 0.0
         self._reading_paused = self._eof_received = False
 
         self._writer: asyncio.Task[None] | None = None
         self._backlog: deque[memoryview] = deque()
         self._backlog_size = 0
         self._batch = bytearray()
+        self._batch_limit = 0
         self._burst_until = 0.0
         self._high_water, self._low_water = _HIGH_WATER, _HIGH_WATER // 4
         self._writing_paused = self._eof_written = self._eof_sent = False
@@ -94,12 +116,28 @@ class StreamTransport(asyncio.Transport):
         while self.is_reading() and not self._eof_received:
             if self._unread is None:
                 self._flush_batch()
-                self._unread = memoryview(await self._conn.recv())
-            else:
-                self._call(self._deliver, self._unread)
-                # Whoever waits for the data runs before `recv` spins for what it has yet to answer.
-                await asyncio.sleep(0)
+                self._unread = await self._receive()
+                if not self.is_reading():
+                    break
+            self._call(self._deliver, self._unread)
+            # Whoever waits for the data runs before `recv` spins for what it has yet to answer.
+            await asyncio.sleep(0)
         self._reader = None
+
+    async def _receive(self) -> memoryview:
+        """Large messages that follow each other share a buffer, since a new one must be cleared."""
+        message = None
+        if self._spare and (left := self._spare_until - time.monotonic()) > 0:
+            with suppress(Timeout):
+                message = memoryview(self._spare)[: await self._conn.recv_into(self._spare, left)]
+        if message is None:
+            self._spare = None
+            message = memoryview(await self._conn.recv())
+        if len(message) > _LARGEST_DELIVERY:
+            if (now := time.monotonic()) < self._spare_until and not self._spare:
+                self._spare = bytearray(LARGEST_MESSAGE)
+            self._spare_until = now + _SPARE_LIFE
+        return message
 
     def _deliver(self, data: memoryview) -> None:
         protocol, self._unread = self._protocol, None
@@ -108,6 +146,8 @@ class StreamTransport(asyncio.Transport):
             if not protocol.eof_received():
                 self.close()
         elif not isinstance(protocol, asyncio.BufferedProtocol):
+            if len(data) > _LARGEST_DELIVERY:
+                data, self._unread = data[:_LARGEST_DELIVERY], data[_LARGEST_DELIVERY:]
             # A StreamReader copies what it is given. Others may keep it, and count on `bytes`.
             copies = type(protocol) is asyncio.StreamReaderProtocol
             protocol.data_received(data if copies else bytes(data))
@@ -125,21 +165,19 @@ class StreamTransport(asyncio.Transport):
     def write(self, data: bytes | bytearray | memoryview) -> None:
         if type(data) is not bytes:
             data = _frozen(data)
-        if self._closing or not data:
-            return
-        if self._eof_written:
-            raise RuntimeError("cannot call write() after write_eof()")
-        if len(data) > _LARGEST_BATCHED:
-            self._flush_batch()
-            self._submit(data)
-        elif self._batch or time.monotonic() < self._burst_until:
-            if not self._batch:
-                self._loop.call_soon(self._flush_batch)
-            self._batch += data
-            if len(self._batch) + self._backlog_size > min(self._high_water, _FULL_BATCH):
+        if not self._batch or len(data) > _LARGEST_BATCHED:  # No batch outlives the stream's end.
+            if self._closing or not data:
+                return
+            if self._eof_written:
+                raise RuntimeError("cannot call write() after write_eof()")
+            if len(data) > _LARGEST_BATCHED or time.monotonic() > self._burst_until:
                 self._flush_batch()
-        else:
-            self._submit(data)
+                return self._submit(data)
+            self._batch_limit = min(self._high_water - self._backlog_size, _FULL_BATCH)
+            self._loop.call_soon(self._flush_batch)
+        self._batch += data
+        if len(self._batch) > self._batch_limit:
+            self._flush_batch()
 
     def can_write_eof(self) -> bool:
         return True
@@ -165,6 +203,7 @@ class StreamTransport(asyncio.Transport):
         if not 0 <= low <= high:
             raise ValueError(f"the limits must keep to 0 <= low ({low}) <= high ({high})")
         self._high_water, self._low_water = high, low
+        self._flush_batch()
         self._pause_if_full()
 
     def _flush_batch(self) -> None:
@@ -201,6 +240,7 @@ class StreamTransport(asyncio.Transport):
             if self._writing_paused and self._backlog_size <= self._low_water:
                 self._writing_paused = False
                 self._call(self._protocol.resume_writing)
+                await asyncio.sleep(0)  # So that what is written next goes as one message too.
         if self._eof_written and not self._eof_sent:
             with suppress(ConnectionClosed):  # A peer that has gone has no use for the mark.
                 await self._conn.send(b"")
@@ -252,7 +292,7 @@ class StreamTransport(asyncio.Transport):
         self._closing = self._lost = True
         self._backlog.clear()
         self._batch.clear()
-        self._backlog_size, self._unread = 0, None
+        self._backlog_size, self._unread, self._spare = 0, None, None
         for task in self._reader, self._writer:
             if task:
                 task.cancel()
@@ -268,9 +308,17 @@ class StreamTransport(asyncio.Transport):
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Not `create_task`: under an eager factory it would call the protocol back at once.
-        task = asyncio.Task(work, loop=self._loop)
+        task = _Task(work, loop=self._loop)
+        task.may_cancel = self._may_cancel
         task.add_done_callback(self._task_ended)
         return task
+
+    def _may_cancel(self, task: asyncio.Task[None]) -> bool:
+        """A loop that shuts down cancels all tasks and waits for them, so we can have `linger`."""
+        if task is not self._writer or not self._closing or self._lost:
+            return True
+        self._loop.call_later(self._linger, self.abort)
+        return False
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():

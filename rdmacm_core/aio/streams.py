@@ -96,13 +96,13 @@ async def create_connection(
     try:
         protocol = protocol_factory()
         if not tls:
-            transport = StreamTransport(conn, protocol)
+            transport = StreamTransport(conn, protocol, settings.linger)
             transport.start()
             return transport, protocol
         loop = asyncio.get_running_loop()
         secured = SSLProtocol(loop, protocol, waiter=(handshake := loop.create_future()), **tls)
         outer: Any = secured._app_transport
-        transport = StreamTransport(conn, secured)
+        transport = StreamTransport(conn, secured, settings.linger)
         transport.start()
         await handshake
         return outer, protocol
@@ -137,8 +137,8 @@ async def create_server(
     def secured() -> asyncio.BaseProtocol:
         return SSLProtocol(loop, protocol_factory(), waiter=None, server_side=True, **tls)  # type: ignore[arg-type]
 
-    listener = await listen(_settings(target, config, overrides))
-    server = Server(listener, secured if tls else protocol_factory)
+    settings = _settings(target, config, overrides)
+    server = Server(await listen(settings), secured if tls else protocol_factory, settings.linger)
     if start_serving:
         await server.start_serving()
     return server
@@ -151,11 +151,15 @@ class Server(asyncio.AbstractServer):
     """There are none. `addresses` and `port` say where it listens."""
 
     def __init__(
-        self, listener: Listener, protocol_factory: Callable[[], asyncio.BaseProtocol]
+        self,
+        listener: Listener,
+        protocol_factory: Callable[[], asyncio.BaseProtocol],
+        linger: float,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._listener = listener
         self._protocol_factory = protocol_factory
+        self._linger = linger
         self._accepting: asyncio.Task[None] | None = None
         self._clients: set[StreamTransport] = set()
         self._closed = asyncio.Event()
@@ -232,7 +236,7 @@ class Server(asyncio.AbstractServer):
 
     def _serve(self, conn: Connection) -> None:
         try:
-            client = StreamTransport(conn, self._protocol_factory(), self._forget)
+            client = StreamTransport(conn, self._protocol_factory(), self._linger, self._forget)
         except Exception as error:
             conn.abort()
             return self._report("a stream server's protocol factory raised an exception", error)

@@ -5,6 +5,8 @@ import random
 import ssl
 import subprocess
 import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -172,6 +174,42 @@ def test_a_crash_is_not_an_end_of_file(ending, clean):
                 return await asyncio.wait_for(outcome, 60)
 
     assert asyncio.run(main()) == (b"last words" if clean else "reset")
+
+
+@pytest.mark.parametrize("peer_reads", [True, False])
+def test_a_loop_that_shuts_down_still_sends_what_a_closed_stream_holds(loop, peer_reads):
+    async def write_and_leave(address):
+        _, writer = await aio.open_connection(address, linger=60 if peer_reads else 0.05)
+        writer.write(DATA)
+        writer.close()
+
+    def client(address):
+        with asyncio.Runner(loop_factory=type(loop)) as runner:
+            runner.run(write_and_leave(address))
+
+    with ThreadPoolExecutor(1) as pool, rdma.listen(URL, receive_limit="64KiB") as listener:
+        leaving = pool.submit(client, listener.addresses[0])
+        with listener.accept(60) as conn:
+            if peer_reads:
+                assert b"".join(iter(lambda: conn.recv(60), b"")) == DATA
+            leaving.result(60)
+
+
+async def test_a_stream_at_rest_gives_up_its_buffer_for_large_messages(loop):
+    def large_buffers():
+        return sum(trace.size >> 20 for trace in tracemalloc.take_snapshot().traces)
+
+    async with pair() as (_, writer, reader, _):
+        tracemalloc.start()
+        try:
+            writer.write(DATA)
+            assert await reader.readexactly(len(DATA)) == DATA
+            while large_buffers():
+                await asyncio.sleep(0.1)
+        finally:
+            tracemalloc.stop()
+        writer.write(DATA)
+        assert await reader.readexactly(len(DATA)) == DATA
 
 
 async def test_writing_to_a_peer_that_has_gone_raises(loop):
