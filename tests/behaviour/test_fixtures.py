@@ -110,3 +110,17 @@ def test_faults_end_with_their_block():
             Faults("iwarp").__enter__()
     with connected_pair() as (client, _):
         assert not client.closed
+
+
+def test_leaving_a_pair_logs_nothing(caplog, monkeypatch):
+    abort = rdma.Connection.abort
+
+    def abort_and_dawdle(connection):
+        abort(connection)
+        time.sleep(0.05)  # The other end has time to hear of it.
+
+    monkeypatch.setattr(rdma.Connection, "abort", abort_and_dawdle)
+    with connected_pair() as (client, server):
+        server.send(b"unread")
+    assert server.closed and client.closed
+    assert caplog.records == []
