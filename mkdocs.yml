@@ -6,6 +6,48 @@ theme:
   name: readthedocs
   highlightjs: false
 
+nav:
+  - index.md
+  - Using:
+      - using/tutorial.md
+      - using/api.md
+      - using/transfers.md
+      - using/rails.md
+      - using/streams.md
+      - using/dask.md
+      - using/torch.md
+      - using/testing.md
+      - using/speed.md
+      - using/cmid.md
+      - using/verbs.md
+      - using/librdmacm.md
+  - Operating:
+      - operating/configuration.md
+      - operating/cli.md
+      - operating/devices.md
+      - operating/limits.md
+      - operating/iwarp.md
+      - operating/roce.md
+      - operating/infiniband.md
+  - Extending:
+      - extending/plugins.md
+      - extending/testing.md
+  - Internals:
+      - internals/contributing.md
+      - internals/architecture.md
+      - internals/protocol.md
+      - internals/ib-cm.md
+      - internals/loss-recovery.md
+      - internals/lab.md
+  - Reference:
+      - reference/core.md
+      - reference/aio.md
+      - reference/verbs.md
+      - reference/integrations.md
+      - reference/testing.md
+      - reference/plugins.md
+      - reference/transports.md
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -30,7 +30,10 @@ _TOKEN_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class RemoteRegion:
-    """Memory that a peer has exported. Slice it by bytes."""
+    """Memory that a peer has exported: `length` bytes at `address`, under the key `rkey`.
+
+    Slice it by bytes. Raises `InvalidArgument` for numbers that no region can have.
+    """
 
     address: int
     rkey: int
@@ -56,11 +59,12 @@ class RemoteRegion:
         )
 
     def to_bytes(self) -> bytes:
-        """24 bytes to send to the peer. Whoever has them has the access."""
+        """Return 24 bytes to send to the peer. Whoever has them has the access."""
         return _TOKEN.pack(_TOKEN_MAGIC, _TOKEN_VERSION, self.rkey, self.address, self.length)
 
     @classmethod
     def from_bytes(cls, token: BufferLike) -> "RemoteRegion":
+        """Return the region that `to_bytes` described, or raise `InvalidArgument`."""
         view = as_bytes(token)
         if view[:3] != _TOKEN_MAGIC:
             raise InvalidArgument("these bytes are not a region token from RemoteRegion.to_bytes")
@@ -139,6 +143,7 @@ class Region:
 
     @property
     def closed(self) -> bool:
+        """True once the region, or the connection or domain that it came from, is closed."""
         return self._registration.view is None
 
     def __len__(self) -> int:
@@ -239,7 +244,11 @@ class Domain:
         self._users = 0
 
     def register(self, buffer: BufferLike, access: str = "") -> Region:
-        """`access` is what a peer may do: "", "r", "w" or "rw". Devices pin it on first use."""
+        """Return a region for all of the domain's connections. A device pins it on first use.
+
+        `access` is what a peer may do: "", "r", "w" or "rw". Raises `InvalidArgument` for a buffer
+        that is unfit, and `InvalidState` once the domain is closed.
+        """
         return self._registrar.register(buffer, access, [])
 
     def close(self) -> None:

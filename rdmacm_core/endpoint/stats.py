@@ -8,7 +8,11 @@ from rdmacm_core.address import Address
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """A snapshot. Bytes are the application's, without headers."""
+    """A snapshot of a connection's counters. Bytes are the application's, without headers.
+
+    `messages_sent`, `messages_received`, `bytes_sent` and `bytes_received` count messages.
+    `bytes_read` and `bytes_written` count our own READs and WRITEs, and not the peer's.
+    """
 
     messages_sent: int
     messages_received: int

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
     pytest.param(block, id=f"{page.stem}-{index}")
     for page in PAGES
-    if page.stem not in ("plugins", "dask")  # Excerpts, and a cluster: both have their own tests.
+    if page.stem not in ("plugins", "dask", "testing", "tutorial")  # These have tests of their own.
     for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 ]
 
@@ -48,3 +48,17 @@ def test_links_and_paths_lead_somewhere(page):
     folders = "bench|docs|examples|fuzz|lab|plugins|rdmacm_core|tests"
     paths = re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page))
     assert [path for path in paths if not any(ROOT.glob(path.replace("NAME", "*")))] == []
+
+
+def test_readme_and_contents_list_every_page():
+    readme, contents = (ROOT / "README.md").read_text(), (ROOT / "mkdocs.yml").read_text()
+    pages = [str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/*/*.md")]
+    assert [page for page in pages if f"- {page}\n" not in contents] == []
+    written = [page for page in pages if not page.startswith("reference/")]
+    assert [page for page in written if f"(docs/{page})" not in readme] == []
+
+
+def test_contributors_guide_names_every_check():
+    declared = re.search(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    guide = (ROOT / "docs/internals/contributing.md").read_text()
+    assert set(declared.split()) - set(re.findall(r"`make ([\w-]+)", guide)) == {"demo"}

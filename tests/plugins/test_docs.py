@@ -1,4 +1,4 @@
-"""docs/extending/plugins.md and docs/extending/testing.md say what the code does."""
+"""The pages on plugins and on testing say what the code does."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,7 @@ from tests.support.example import SOURCE
 
 DOCS = Path(__file__).parents[2] / "docs/extending"
 PLUGINS = (DOCS / "plugins.md").read_text()
-TESTING = (DOCS / "testing.md").read_text()
+TESTING = (DOCS / "testing.md").read_text() + (DOCS / "../using/testing.md").read_text()
 
 
 def blocks(page):
@@ -110,7 +110,7 @@ def test_toolkit_table_lists_what_each_class_adds(cls, interface):
 def test_testing_page_lists_each_fault_and_target_field():
     assert listed_under(TESTING, "Faults on demand") == members(testing.Faults)
     fields = {field.name for field in dataclasses.fields(testing.Target)}
-    assert listed_under(TESTING, "The suite for a plugin") - {"Target", "CmId"} == fields
+    assert listed_under(TESTING, "On a plugin") - {"Target", "CmId"} == fields
 
 
 @pytest.mark.parametrize("block", blocks(TESTING), ids=range(len(blocks(TESTING))))
