@@ -13,17 +13,21 @@ from contextlib import ExitStack
 from pairs import RATIO_HEADING, Pair, Peer, figure_table, installed, ratio_row
 
 NIXL = {"NIXL_LOG_LEVEL": "ERROR", "UCX_LOG_LEVEL": "fatal", "UCX_NET_DEVICES": "lo"}
-NIXL_TCP = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+NIXL_TCP = NIXL | {"UCX_TLS": "tcp"}
+NIXL_TUNED = NIXL_TCP | {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 MOONCAKE = {
     "MC_FORCE_TCP": "1",
-    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65536",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_LOG_LEVEL": "ERROR",
 }
 PEERS = {
     "socket": Peer("Blocking TCP socket, not scattered", "peer_blocks", "socket"),
     "iwarp": Peer("**Soft iWARP**", "peer_blocks", "rdmacm"),
-    "nixl": Peer("NIXL over TCP", "peer_blocks", "nixl", NIXL | NIXL_TCP, "nixl_cu12"),
+    "nixl": Peer("NIXL over TCP", "peer_blocks", "nixl", NIXL_TCP, "nixl_cu12"),
+    "nixl_tuned": Peer(
+        "NIXL over TCP, 256 KiB segments", "peer_blocks", "nixl", NIXL_TUNED, "nixl_cu12"
+    ),
     "mooncake": Peer("Mooncake over TCP", "peer_blocks", "mooncake", MOONCAKE, "mooncake.engine"),
     "nixl_local": Peer(
         "NIXL on one host, with no socket", "peer_blocks", "nixl", NIXL, "nixl_cu12"
@@ -71,7 +75,10 @@ def throughput(pythons, rounds):
         ours, targets = samples["iwarp"][job], SIZES[int(job.split()[1])]
         engines = [name for name in ("nixl", "mooncake") if name in samples]
         better = sorted(engines, key=lambda name: statistics.median(samples[name][job]))[-1:]
-        for other, target in [*zip(better, targets, strict=False), ("socket", targets[1])]:
+        bounds = dict.fromkeys(better, targets[0]) | {"nixl_tuned": "", "socket": targets[1]}
+        for other, target in bounds.items():
+            if other not in samples:
+                continue
             titles = "Soft iWARP", title.removesuffix(", GB/s"), PEERS[other].label
             yield ratio_row(titles, ours, samples[other][job], target)
 
@@ -107,7 +114,7 @@ def main():
         parser.error("quartiles need at least 3 rounds")
     pythons = dict.fromkeys(("socket", "iwarp"), sys.executable) | {
         name: options.engines_python
-        for name in ("nixl", "mooncake", "nixl_local")
+        for name in ("nixl", "nixl_tuned", "mooncake", "nixl_local")
         if installed(PEERS[name], options.engines_python)
     }
     print(*throughput(pythons, options.rounds), *delays(options.rounds), sep="\n")

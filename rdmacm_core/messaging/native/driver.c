@@ -57,6 +57,7 @@ struct driver {
     unsigned generation;
     unsigned sleepers; /* callers that may block, whether or not they do just now */
     bool end_untold;
+    bool unfinished; /* the last pump left work that nothing else will report */
     struct waiter *leader;
     LIST_HEAD(, waiter) followers;
     uint64_t offer_since;
@@ -142,13 +143,23 @@ static void update_readiness(struct driver *driver)
     readiness->readable = readable;
 }
 
-/* Send what is posted, and handle what has completed, until neither is left. */
+static bool takes_turns(const struct driver *driver)
+{
+    return driver->verbs.calls->transmit && messenger_has_backlog(driver->messenger);
+}
+
+/* Send what is posted, and handle what has completed, until neither is left. A long WRITE may
+ * complete as fast as it is sent, so that gets one round, or it would keep the caller and the lock.
+ */
 static void pump(struct driver *driver)
 {
+    struct messenger *m = driver->messenger;
+
     driver->burst.held = driver->burst.held_bytes = 0;
+    driver->unfinished = false;
     do
-        messenger_transmit(driver->messenger);
-    while (messenger_poll(driver->messenger));
+        messenger_transmit(m);
+    while (messenger_poll(m) && !(driver->unfinished = takes_turns(driver)));
 }
 
 static void attend(struct driver *driver, bool present)
@@ -169,12 +180,13 @@ static void run_in_background(struct driver *driver, bool takes_in)
 {
     attend(driver, true);
     pump(driver);
-    if (takes_in && messenger_has_offer(driver->messenger)) {
+    if (takes_in)
         messenger_take_in(driver->messenger);
-        pump(driver);
-    }
+    pump(driver);
     if (takes_in)
         arm(driver, false);
+    if (driver->unfinished)
+        driver->verbs.calls->wake(driver->verbs.cq);
     attend(driver, false);
     if (driver->readiness.descriptor >= 0)
         update_readiness(driver);
@@ -280,6 +292,11 @@ static void take_in_if_overdue(struct driver *driver)
     }
 }
 
+static bool leaves_work(const struct driver *driver)
+{
+    return driver->unfinished || messenger_has_offer(driver->messenger);
+}
+
 /* A caller that returns is one whose wait was cut short, only to look for a signal or a buffer. */
 static void depart(struct driver *driver, bool returns)
 {
@@ -290,7 +307,7 @@ static void depart(struct driver *driver, bool returns)
         if (!returns && messenger_has_offer(driver->messenger))
             messenger_take_in(driver->messenger);
     } else if (driver->leader) {
-        if (messenger_has_offer(driver->messenger))
+        if (leaves_work(driver))
             wake(driver, driver->leader);
     } else if (!LIST_EMPTY(&driver->followers)) {
         wake(driver, LIST_FIRST(&driver->followers));
@@ -302,7 +319,7 @@ static void depart(struct driver *driver, bool returns)
         } else {
             progress->renew_lease(&driver->engine);
         }
-        if (messenger_has_offer(driver->messenger))
+        if (leaves_work(driver))
             calls->wake(driver->verbs.cq);
     }
     if (driver->readiness.descriptor >= 0)
@@ -339,6 +356,8 @@ static int follow(struct driver *driver, struct waiter *waiter, uint64_t nanosec
 
     if (driver->readiness.descriptor >= 0)
         update_readiness(driver);
+    if (driver->unfinished)
+        wake(driver, driver->leader);
     LIST_INSERT_HEAD(&driver->followers, waiter, link);
     progress->api->leave(&driver->engine);
     bool slept = !syscall(SYS_futex, &waiter->woken, FUTEX_WAIT_PRIVATE, 0, &timeout);
@@ -398,7 +417,9 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
 
         waiter.woken = false;
         if (driver->verbs.calls->wait && !driver->leader)
-            error = lead(driver, &waiter, sleep, patience >= PATIENCE_SPIN && left);
+            error = driver->unfinished
+                        ? lead(driver, &waiter, 0, false)
+                        : lead(driver, &waiter, sleep, patience >= PATIENCE_SPIN && left);
         else if (sleep)
             error = follow(driver, &waiter, sleep);
         pump(driver);
@@ -428,7 +449,9 @@ size_t driver_wait(struct driver *driver, struct operation *operation, enum pati
     driver->sleepers += sleeps;
     if (is_new)
         messenger_start(m, operation);
-    if (!is_new || !holds_back(driver, operation))
+    if (is_new && operation->kind == OPERATION_TRANSFER && takes_turns(driver))
+        driver->unfinished = true; /* its caller is not kept for even the first round */
+    else if (!is_new || !holds_back(driver, operation))
         wait_for(driver, operation, patience, deadline);
     note_end_of_call(driver, operation);
     size_t wanted = operation->outcome == OUTCOME_PENDING ? messenger_wanted(m, operation) : 0;
@@ -472,7 +495,7 @@ void driver_enlist(struct driver *driver, struct operation *transfer)
     transfer->listed = true;
     if (transfer->outcome != OUTCOME_PENDING)
         TAILQ_INSERT_TAIL(&driver->readiness.finished, transfer, link);
-    driver_leave(driver);
+    depart(driver, false);
 }
 
 static void unlist(struct driver *driver, struct operation *transfer)
@@ -551,6 +574,7 @@ void driver_end(struct driver *driver)
         progress->api->enter(&driver->engine);
     }
     driver->verbs.calls = &nothing;
+    driver->unfinished = false;
     progress->api->engine_watch(&driver->engine, -1);
     leave_poller(&driver->watch);
     if (driver->readiness.descriptor >= 0)

@@ -223,6 +223,8 @@ void messenger_lend(struct messenger *m, struct operation *receive, void *bytes,
 /* transfer.c */
 enum { MOST_OPEN_TRANSFERS = 1 << 20 };
 struct transfer *transfer_create(size_t pair_count, size_t span_count, size_t columns);
+/* Whether spans are waiting for their turn to be posted. */
+bool messenger_has_backlog(const struct messenger *m);
 /* The index of the first span that leaves its regions, or span_count if none does. */
 size_t transfer_check(const struct transfer *transfer);
 

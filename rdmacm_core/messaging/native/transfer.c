@@ -98,6 +98,11 @@ void transfer_start(struct messenger *m, struct operation *operation)
     }
 }
 
+bool messenger_has_backlog(const struct messenger *m)
+{
+    return !TAILQ_EMPTY(&m->transfers);
+}
+
 /* Post up to that many requests and bytes. */
 static void post_batch(struct messenger *m, struct operation *operation, int most, uint64_t bytes)
 {
