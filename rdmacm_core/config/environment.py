@@ -5,7 +5,6 @@ import logging
 import os
 import re
 from collections.abc import Collection
-from typing import NamedTuple
 
 from rdmacm_core.transport.registry import registry
 
@@ -13,36 +12,28 @@ log = logging.getLogger("rdmacm.config")
 
 _PREFIX = "RDMACM_"
 
-
-class Variable(NamedTuple):
-    name: str
-    key: str
-    value: str
-    endpoint: str | None = None
-    """The one endpoint that it is confined to, as a variable spells that."""
-
-    def applies_to(self, endpoint: str) -> bool:
-        return self.endpoint in (None, _spelling(endpoint))
+Variables = dict[str | None, list[tuple[str, dict[str, str]]]]
+"""Each one's name and setting, under the endpoint that it is for, or under None if for all."""
 
 
-def read_variables(fields: Collection[str], endpoints: Collection[str] = ()) -> list[Variable]:
-    """The variables for any endpoint, and then those for one of `endpoints`, which thus win."""
-    general, confined = [], []
+def read_variables(fields: Collection[str], endpoints: Collection[str] = ()) -> Variables:
+    found: Variables = {endpoint: [] for endpoint in (None, *endpoints)}
     for name, value in sorted(os.environ.items()):
         if not name.startswith(_PREFIX) or not value.strip():
             continue
         parts = name.removeprefix(_PREFIX).lower().split("__")
         if parts[0] == "endpoints" and len(parts) > 2:
-            if parts[1] in map(_spelling, endpoints):
-                confined.append(Variable(name, ".".join(parts[2:]), value, parts[1]))
-            elif endpoints:
+            named = [each for each in endpoints if _spelling(each) == parts[1]]
+            for endpoint in named:
+                found[endpoint].append((name, {".".join(parts[2:]): value}))
+            if endpoints and not named:
                 log.warning("%r is ignored: the file has no such endpoint", name)
         elif len(parts) > 1 or parts[0] in fields:
-            general.append(Variable(name, ".".join(parts), value))
+            found[None].append((name, {".".join(parts): value}))
         # Not an error, since the prefix also serves things that are not settings.
         elif meant := _near_miss(parts[0], fields):
             log.warning("%r is ignored; did you mean %s%s?", name, _PREFIX, meant.upper())
-    return general + confined
+    return found
 
 
 def _spelling(endpoint: str) -> str:

@@ -12,7 +12,7 @@ from rdmacm_core.config.layers import Layers
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
-from rdmacm_core.transport.settings import quoted, tidy_key, unknown_key
+from rdmacm_core.transport.settings import as_table, quoted, tidy_key, unique, unknown_key
 
 FORMAT_VERSION = 1
 _SECTIONS = ("$schema", "version", "defaults", "endpoints")
@@ -50,9 +50,8 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
         try:
             layers.add(defaults, f"{path}: defaults")
             layers.add(table, origin)
-            for variable in variables:
-                if variable.applies_to(name):
-                    layers.add({variable.key: variable.value}, f"{path}: variable {variable.name}")
+            for variable, setting in variables[None] + variables[name]:
+                layers.add(setting, f"{path}: variable {variable}")
             endpoints[name] = layers.build(EndpointConfig)
         except ConfigError as error:
             problems += str(error).splitlines()
@@ -62,11 +61,7 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
 
 
 def _sections(document: object) -> tuple[Mapping[str, Any], dict[str, Mapping[str, Any]]]:
-    sections: dict[str, Any] = {}
-    for key, value in _table(document, "the file").items():
-        if tidy_key(key) in sections:
-            raise ConfigError(f"{quoted(key)} is given twice")
-        sections[tidy_key(key)] = value
+    sections = unique((tidy_key(key), each) for key, each in as_table(document, "the file").items())
     # First, since a later format may have keys that this one lacks.
     version = sections.get("version", FORMAT_VERSION)
     if quoted(version).strip("' ") not in ("1", "1.0"):
@@ -76,18 +71,10 @@ def _sections(document: object) -> tuple[Mapping[str, Any], dict[str, Mapping[st
             raise ConfigError(f"{key}: a setting belongs under [defaults] or [endpoints.NAME]")
         if key not in _SECTIONS:
             raise ConfigError(f"{quoted(key)}: {unknown_key(key, _SECTIONS[1:])}")
-    tables: dict[str, Mapping[str, Any]] = {}
-    for key, value in _table(sections.get("endpoints"), "endpoints").items():
-        name = str(key).strip()
-        if name in tables or not name.isprintable():
-            raise ConfigError(f"endpoints: the name {quoted(name)} is given twice or unprintable")
-        tables[name] = _table(value, f"endpoints.{name}")
+    endpoints = as_table(sections.get("endpoints"), "endpoints").items()
+    tables = unique((str(key).strip(), as_table(it, f"endpoints.{key}")) for key, it in endpoints)
     if not tables:
         raise ConfigError("it has no endpoint; add a table such as [endpoints.storage]")
-    return _table(sections.get("defaults"), "defaults"), tables
-
-
-def _table(value: object, what: str) -> Mapping[str, Any]:
-    if value is not None and not isinstance(value, Mapping):
-        raise ConfigError(f"{what} must be a table, not {quoted(value)}")
-    return value or {}
+    if not "".join(tables).isprintable():
+        raise ConfigError(f"endpoints: a name cannot be printed, among {quoted(list(tables))}")
+    return as_table(sections.get("defaults"), "defaults"), tables

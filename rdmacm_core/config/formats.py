@@ -4,11 +4,10 @@ import io
 import json
 import logging
 import os
-from collections.abc import Iterable
 from typing import Any
 
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.settings import quoted, tidy_key
+from rdmacm_core.transport.settings import tidy_key, unique
 
 log = logging.getLogger("rdmacm.config")
 
@@ -45,16 +44,6 @@ def _decode(data: bytes) -> str:
     return io.StringIO(text, newline=None).read().replace("\xa0", " ")
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """JSON and YAML parsers would let the last of two equal keys win in silence."""
-    table = {}
-    for key, value in pairs:
-        if key in table:
-            raise ConfigError(f"the key {quoted(key)} is given twice")
-        table[key] = value
-    return table
-
-
 def _parse_toml(text: str) -> Any:
     import tomllib
 
@@ -68,7 +57,7 @@ def _parse_toml(text: str) -> Any:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         before, found = text[: error.pos].rstrip(), text[error.pos :][:1]
         hint = _NEEDS_QUOTES if before and found else ""
@@ -87,7 +76,7 @@ def _parse_yaml(text: str) -> Any:
 
         def compose_mapping_node(self, anchor: Any) -> Any:
             node = super().compose_mapping_node(anchor)
-            _unique((key.value, None) for key, _ in node.value if isinstance(key.value, str))
+            unique((key.value, None) for key, _ in node.value if isinstance(key.value, str))
             node.value = [pair for pair in node.value if not _is_blank_allow_list(*pair)]
             return node
 

@@ -11,10 +11,12 @@ from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
     BadSettings,
     Settings,
+    as_table,
     from_json,
     quoted,
     split_list,
     tidy_key,
+    unique,
 )
 
 _Model = TypeVar("_Model", bound=Settings)
@@ -39,7 +41,7 @@ class Layers:
         self.origins |= dict.fromkeys(layer, origin)
 
     def add_checked(self, settings: Settings) -> None:
-        self._stack(_flatten(_given(settings)))
+        self._stack(_flatten(_given(settings).items()))
 
     def build(self, model: type[_Model]) -> _Model:
         """Check the stacked settings. An error says where the bad one was written."""
@@ -57,34 +59,23 @@ class Layers:
         self.values |= layer
 
 
-def _given(settings: Settings) -> list[tuple[str, Any]]:
-    tables = settings.model_extra or {}
-    return [pair for pair in settings if pair[0] in settings.model_fields_set or pair[0] in tables]
+def _given(settings: Settings) -> dict[str, Any]:
+    given = settings.model_fields_set.union(settings.model_extra or ())
+    return {key: value for key, value in settings if key in given}
 
 
 def _flatten(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+    flat = []
     for written, value in pairs:
         key = ".".join(tidy_key(part) for part in str(written).split(".", 1))
-        entries = [(key, value)]
         if key in map(tidy_key, registry.names()):
-            entries = [(f"{key}.{tidy_key(name)}", each) for name, each in _table(key, value)]
-        for name, each in entries:
-            if name in flat:
-                raise BadSettings({name: "is given twice"})
-            flat[name] = each
-    return flat
-
-
-def _table(name: str, value: object) -> Iterable[tuple[Any, Any]]:
-    value = from_json(value)
-    if isinstance(value, Settings):
-        return _given(value)
-    if isinstance(value, Mapping):
-        return value.items()
-    if value is None:
-        return ()
-    raise BadSettings({name: f"must be a table of settings, not {quoted(value)}"})
+            table = _given(value) if isinstance(value, Settings) else from_json(value)
+            flat += [
+                (f"{key}.{tidy_key(name)}", each) for name, each in as_table(table, key).items()
+            ]
+        else:
+            flat.append((key, value))
+    return unique(flat)
 
 
 def _expand_address(layer: dict[str, Any]) -> dict[str, Any]:
@@ -117,5 +108,5 @@ def _parse_addresses(value: Any) -> tuple[tuple[Address, ...], Query]:
             if not address.port and not address.opaque and not re.search(r":[0*]\s*$", written):
                 problem = f"{address.host} has no port in {quoted(text)}; give each host its own"
                 raise BadSettings({"address": problem})
-    unique = {(address, address.transport): address for address, _ in parsed}
-    return tuple(unique.values()), list(dict.fromkeys(pair for _, some in parsed for pair in some))
+    once = {(address, address.transport): address for address, _ in parsed}
+    return tuple(once.values()), list(dict.fromkeys(pair for _, some in parsed for pair in some))

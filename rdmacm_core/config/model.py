@@ -186,8 +186,8 @@ class EndpointConfig(Settings):
         Raises `ConfigError`, which names the variable, if one of them has a bad value.
         """
         layers = Layers()
-        for variable in read_variables(cls.model_fields):
-            layers.add({variable.key: variable.value}, f"variable {variable.name}")
+        for variable, setting in read_variables(cls.model_fields)[None]:
+            layers.add(setting, f"variable {variable}")
         return layers.build(cls)
 
     def replace(self, /, **settings: Any) -> Self:

@@ -2,30 +2,20 @@
 
 import marshal
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from rdmacm_core.address import Address
 from rdmacm_core.config.layers import Layers
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.contract import Plugin
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import quoted
 
 Target = str | Address | tuple[Any, ...] | EndpointConfig | None
 
 _CACHE_SIZE = 512
-
-
-class _Resolved(NamedTuple):
-    config: EndpointConfig
-    plugins: tuple[Plugin, ...]
-    """Those that checked it. It is stale once one of them is replaced."""
-    arguments: object
-    """Keeps alive the configs whose ids are in the key."""
-
-
-_cache: dict[object, _Resolved] = {}
+# An entry also keeps alive the arguments whose ids are in its key.
+_cache: dict[object, tuple[EndpointConfig, object]] = {}
 
 
 def resolve(
@@ -37,18 +27,14 @@ def resolve(
     # Values may be equal and not mean the same, as 1 and True. Their marshalled forms differ.
     try:
         where = id(target) if isinstance(target, EndpointConfig) else repr(target)
-        key = (where, id(config), marshal.dumps(dict(overrides)))
+        key = where, id(config), marshal.dumps(dict(overrides)), registry.removals
     except ValueError:  # It is not plain data.
         return _resolve(target, config, overrides)
-    known = _cache.get(key)
-    if known and all(registry.plugin(each.name) is each for each in known.plugins):
-        return known.config
-    result = _resolve(target, config, overrides)
-    if len(_cache) >= _CACHE_SIZE:
-        _cache.clear()
-    plugins = tuple(map(registry.plugin, {*(result.transports or ()), *result.settings}))
-    _cache[key] = _Resolved(result, plugins, (target, config))
-    return result
+    if not (known := _cache.get(key)):
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        known = _cache[key] = _resolve(target, config, overrides), (target, config)
+    return known[0]
 
 
 def _resolve(

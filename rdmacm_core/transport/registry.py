@@ -36,6 +36,8 @@ class Registry:
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
         """Why each plugin, or "backend plugin" pair, that was tried could not be loaded."""
+        self.removals = 0
+        """Settings that were checked before the last one may belong to a plugin that is gone."""
         self._plugins: dict[str, Plugin] = {}
         self._forget_transports()
 
@@ -73,6 +75,7 @@ class Registry:
     def unregister(self, name: str) -> None:
         """Undo `register`. Ids that are open on the plugin carry on."""
         with signals.deferred, self._lock:
+            self.removals += 1
             self._plugins.pop(name, None)
             self._fabrics.pop(name, None)
             self._selections.clear()

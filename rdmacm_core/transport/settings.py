@@ -78,6 +78,23 @@ class BadKey(ConfigError):
     """A problem that is complete as it stands, with no value to put before it."""
 
 
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """As `dict`, which would let the last of two equal keys win in silence."""
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise BadSettings({key: "is given twice"})
+        table[key] = value
+    return table
+
+
+def as_table(value: object, key: str) -> Mapping[Any, Any]:
+    """A table with nothing under it is None in YAML."""
+    if value is not None and not isinstance(value, Mapping):
+        raise BadSettings({key: f"must be a table of settings, not {quoted(value)}"})
+    return value or {}
+
+
 def from_json(value: Any) -> Any:
     """A table or a list that came as JSON, as it may in a variable. `[::1]:7471` is not JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("{", '["', "[ ", "[]", "[{")):
@@ -145,13 +162,8 @@ class Settings(BaseModel):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle from an earlier version lacks the fields that were added since."""
-        stored = state["__dict__"]
-        defaults = {
-            name: field.get_default(call_default_factory=True)
-            for name, field in type(self).model_fields.items()
-            if name not in stored and not field.is_required()
-        }
-        super().__setstate__(state | {"__dict__": stored | defaults})
+        stored = vars(self.model_construct()) | state["__dict__"]
+        super().__setstate__(state | {"__dict__": stored})
 
     @model_validator(mode="wrap")
     @classmethod
@@ -173,13 +185,7 @@ class Settings(BaseModel):
         if not isinstance(given, Mapping):
             raise BadKey(f"must be a table of settings, not {quoted(given)}")
         names = {name.lower(): name for name in cls.model_fields}
-        arranged: dict[str, Any] = {}
-        for key, value in given.items():
-            name = names.get(tidy_key(key), str(key))
-            if name in arranged:
-                raise BadSettings({name: "is given twice"})
-            arranged[name] = value
-        return arranged
+        return unique((names.get(tidy_key(key), str(key)), value) for key, value in given.items())
 
     @classmethod
     def _with_known_keys(cls, error: ValidationError) -> ValidationError:

@@ -148,8 +148,9 @@ class Perftest:
         completed(self.data.send_cq)
 
     def finish(self):
+        """perftest hangs up, since siw fails a SEND whose peer does so before it has completed."""
         self.synchronize()
-        self.data.disconnect(PATIENCE)
+        await_end(self.data)
 
 
 def one_sided(peer, opcode):

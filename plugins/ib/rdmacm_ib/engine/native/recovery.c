@@ -1,4 +1,4 @@
-/* Selective repeat, between two of these engines. docs/operating/roce.md gives the packets' layout.
+/* Selective repeat, between two of these engines. docs/internals/loss-recovery.md has the packets.
  *
  * RC itself can only go back N, which sends a window again for each loss. So after a loss a
  * requester sends a POLL, which other makes ignore. An engine that gets a POLL or a REPORT knows
