@@ -29,6 +29,7 @@ nav:
       - operating/iwarp.md
       - operating/roce.md
       - operating/infiniband.md
+      - operating/traces.md
   - Extending:
       - extending/plugins.md
       - extending/testing.md
