@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from typing import Any
 
 from rdmacm_core.aio.connection import Connection, Transfer
 from rdmacm_core.aio.poller import FAIR_SHARE
 from rdmacm_core.endpoint.memory import Buffers
 from rdmacm_core.endpoint.rails.connection import BundledBase, BundledTransferBase
-from rdmacm_core.endpoint.rails.mailbox import Order
+from rdmacm_core.endpoint.rails.mailbox import Message, Order
 from rdmacm_core.endpoint.rails.waiting import run_async
 from rdmacm_core.endpoint.transfer import Regions, RemoteRegions, Spans
 
@@ -27,12 +28,10 @@ class BundledConnection(BundledBase[Transfer], Connection):
         await run_async(self._sending(data, timeout))
 
     async def recv(self, timeout: float | None = None) -> bytearray:
-        await self._take_turns()
-        return await run_async(self._receiving(None, timeout))  # type: ignore[no-any-return]
+        return await self._receive(None, timeout)  # type: ignore[no-any-return]
 
     async def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
-        await self._take_turns()
-        return int(await run_async(self._receiving(buffers, timeout)))
+        return int(await self._receive(buffers, timeout))
 
     async def poll(self, timeout: float | None = 0) -> bool:
         return await run_async(self._polling(timeout))
@@ -42,6 +41,15 @@ class BundledConnection(BundledBase[Transfer], Connection):
 
     async def flush(self, timeout: float | None = None) -> None:
         await run_async(self._flushing(timeout))
+
+    async def _receive(self, buffers: Buffers | None, timeout: float | None) -> Any:
+        await self._take_turns()
+        taken: list[Message] = []
+        try:
+            return await run_async(self._receiving(buffers, timeout, taken))
+        except BaseException:
+            self._give_back(taken)
+            raise
 
     async def _close(self, timeout: float | None, abruptly: bool) -> None:
         await run_async(self._closing(timeout, abruptly))

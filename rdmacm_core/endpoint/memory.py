@@ -178,6 +178,8 @@ class Registrar:
         self.registrations: set[Registration] = set()
         self.generation = service.generation
         self.closed = False
+        self.stoppers: set[Callable[[Registration], object]] = set()
+        """Each stops what would start further transfers in a registration that is closing."""
         self._what = what
         self._claims: list[Claim] = []
         self._prune_at = 0
@@ -210,6 +212,8 @@ class Registrar:
 
     def stop_transfers(self, registration: Registration) -> None:
         """Call it without the lock, since it may have to end a connection."""
+        for stop in list(self.stoppers):
+            stop(registration)
         with self.lock:
             self._prune()
             claims = [claim for claim in self._claims if registration in claim.registrations]

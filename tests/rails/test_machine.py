@@ -164,7 +164,7 @@ def frame(kind, word=0, body=b"", acked=0, consumed=0):
         frame(Kind.FENCE, 0),
         frame(Kind.ASK, body=bytes(5)),
         frame(Kind.ASK, body=bytes(4 * 65)),
-        frame(Kind.KEYS, body=frames.encode_keys([frames.Key(7)])),
+        frame(Kind.KEYS, body=frames.encode_keys([frames.Key(7, 1, (1 << 64) - 1, 2)])),
     ],
 )
 def test_a_frame_out_of_place_ends_the_connection(data):

@@ -1,6 +1,6 @@
-"""The rails of one connection, and the thread that drives them by the machine's decisions.
+"""The rails of one connection, and the turn that drives them by the machine's decisions.
 
-- Only that thread touches the machine, the carriers and the dialer. Callers use the mailbox.
+- Only turns touch the machine, the carriers and the dialer. Callers use the mailbox.
 - A rail belongs to the bundle from `adopt` on. The service lock guards the set of them, so that
   `end` works at once from any thread: when it returns, no rail touches memory.
 - A rail that is given up is ended with no word to the peer. Only the end of the whole bundle aborts
@@ -10,55 +10,47 @@
 """
 
 import copy
-import dataclasses
 import errno
 import logging
 import math
 import os
 import secrets
-import select
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from rdmacm_core.address import Address
 from rdmacm_core.endpoint.exiting import before_rails
-from rdmacm_core.endpoint.memory import Registrar
+from rdmacm_core.endpoint.memory import Registrar, Registration
 from rdmacm_core.endpoint.rail import GRACE, Rail
 from rdmacm_core.endpoint.rails import tokens
 from rdmacm_core.endpoint.rails.carrier import Carrier
 from rdmacm_core.endpoint.rails.dialer import Dialer, StartDial
-from rdmacm_core.endpoint.rails.frames import SECRET_SIZE, Hello, Key, fragment_size
+from rdmacm_core.endpoint.rails.frames import SECRET_SIZE, Hello, Key
+from rdmacm_core.endpoint.rails.ledger import Ledger, name_of
 from rdmacm_core.endpoint.rails.machine import CLOSED_HERE, Job, Machine, Piece
 from rdmacm_core.endpoint.rails.mailbox import Mailbox, Order, Ticket
-from rdmacm_core.endpoint.rails.waiting import run, wait_for
+from rdmacm_core.endpoint.rails.turns import Turns
+from rdmacm_core.endpoint.rails.waiting import Steps, run
 from rdmacm_core.endpoint.shortage import as_rdma_error
-from rdmacm_core.endpoint.stats import RailInfo
-from rdmacm_core.errors import ConnectionClosed, PeerClosed, RdmaOSError, Timeout, Unsupported
+from rdmacm_core.errors import (
+    ConnectionClosed,
+    InvalidState,
+    PeerClosed,
+    RdmaOSError,
+    Timeout,
+    Unsupported,
+)
 from rdmacm_core.messaging import _native
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.throttle import ThrottledLog
-from rdmacm_core.runtime.workers import start_thread
+from rdmacm_core.runtime.waiting import deadline_after
 
 log = logging.getLogger("rdmacm.rails")
 _warnings = ThrottledLog(log)
 
-STALL_TIME = 1.0
-"""Seconds for which no rail has answered before the client dials its spare paths."""
-MAX_LISTED = 64
-"""Paths in `conn.rails`."""
-
 live_bundles: set["Bundle"] = set()
 os.register_at_fork(after_in_child=live_bundles.clear)
-
-
-@dataclasses.dataclass(slots=True)
-class _Tally:
-    info: RailInfo
-    rails_up: int = 0
-    sent: int = 0
-    received: int = 0
 
 
 class Bundle:
@@ -82,30 +74,32 @@ class Bundle:
             failover_timeout=self.config.failover_timeout,
         )
         try:
-            self._poller = _native.Poller()
-            self.mailbox = Mailbox(self.machine)
+            self.turns = Turns(self._turn, self._fail)
         except OSError as error:
             first.abort()
             raise as_rdma_error(error) or error from None
+        self.mailbox = Mailbox(self.machine, self.turns)
         if not first.domain:
             self.at_end.append(first.make_domain().close)
         assert first.domain
         self.owners = self.registrar, first.domain._registrar
-        self._dialer = Dialer(first, dial, self.mailbox.command) if dial else None
+        self._dialer = dial and Dialer(first, dial, self.machine, self.turns.hand_off, self.adopt)
         self._carriers: dict[int, Carrier] = {}
-        self._tallies: dict[tuple[object, ...], _Tally] = {_path_of(first): _Tally(first.info(), 1)}
-        self._tally_of: dict[int, _Tally] = {0: self._tallies[_path_of(first)]}
+        self.ledger = Ledger()
+        self._first_entry = self.ledger.enter(first)
         self._retransmits = 0
         self._close_by, self._linger = math.inf, 0.0
         self._warns_at_close = self._lingers = False
+        for owner in self.owners:
+            owner.stoppers.add(self._stop_using)
+        live_bundles.add(self)
         try:
+            self.turns.start(self._clean_up)
             self.adopt(first, 0)
-            start_thread(self._run, "rdmacm-rails")
         except BaseException:
             self.end(CLOSED_HERE)
-            self.mailbox.close_bell()
+            first.abort()
             raise
-        live_bundles.add(self)
 
     def __str__(self) -> str:
         local, peer = self.first.local_address.on(None), self.first.peer_address.on(None)
@@ -114,17 +108,6 @@ class Bundle:
     @property
     def inherited(self) -> bool:
         return self.registrar.generation != service.generation
-
-    def infos(self) -> tuple[RailInfo, ...]:
-        return tuple(
-            dataclasses.replace(
-                tally.info,
-                up=tally.rails_up > 0 and not self.ended,
-                bytes_sent=tally.sent,
-                bytes_received=tally.received,
-            )
-            for tally in list(self._tallies.values())
-        )
 
     def retransmits(self) -> int | None:
         with service.lock:
@@ -145,18 +128,36 @@ class Bundle:
                 raise type(error)(str(error), error.errno)
             rail.hand_over()
             self.rails[number] = rail
-            self.mailbox.command(partial(self._add, rail, number))
+            self.turns.hand_off(partial(self._add, rail, number))
 
     def begin_close(self, linger: float, *, abruptly: bool = False, waits: bool = False) -> None:
         """Unless the caller `waits` to raise `close_error`, that is logged."""
         if self.mailbox.refuse_calls(CLOSED_HERE):
             self._warns_at_close, self._linger = not waits, linger
             self._close_by = time.monotonic() + linger
-            self.mailbox.command(partial(self.machine.close, abruptly=abruptly))
+            self.turns.hand_off(partial(self.machine.close, abruptly=abruptly))
 
     def close_in_background(self) -> None:
         self.mailbox.close_descriptor()
         self.begin_close(self.config.linger)
+
+    def recall(self, order: Order, why: RdmaOSError, patience: float | None) -> Steps[bool]:
+        """Stop it, and wait until no memory is in use. False if that took the bundle's end."""
+        try:
+            self.turns.take(partial(self.machine.stop, order, why))
+            return (yield from order.ticket.wait(deadline_after(patience)))
+        finally:
+            self.abandon(order)
+
+    def abandon(self, order: Order) -> None:
+        if not order.ticket.settled:
+            cause = "a call was given up, and the peer did not let go of its memory in time"
+            self.end(ConnectionClosed(cause, errno.ECONNABORTED))
+
+    def _stop_using(self, registration: Registration) -> None:
+        for order in [o for o in list(self.mailbox.orders) if o.plan.uses(registration)]:
+            why = InvalidState(f"a region was closed while the {order.call} was using it")
+            run(self.recall(order, why, self.config.linger), self.turns)
 
     def end(self, cause: RdmaOSError) -> None:
         """Let go of everything, and wake every waiter. An earlier cause than this one stands."""
@@ -166,6 +167,8 @@ class Bundle:
             self.ended = cause
             for number in list(self.rails):
                 self._let_go(number).abort()
+            for owner in self.owners:
+                owner.stoppers.discard(self._stop_using)
             self.registrar.close()
             while self.at_end:
                 self.at_end.pop()()
@@ -173,7 +176,7 @@ class Bundle:
             self.mailbox.refuse_calls(cause)
             self.mailbox.fail_orders(cause)
             self.mailbox.settle(self.over)
-            self.mailbox.command()
+            self.turns.stop()
         if self.close_error and self._warns_at_close:
             _warnings.warning("%s", self.close_error)
         elif self.mailbox.cause is not CLOSED_HERE and not isinstance(cause, PeerClosed):
@@ -184,54 +187,43 @@ class Bundle:
         self._retransmits += rail.retransmits() or 0
         return rail
 
-    # The thread
+    # Turns
 
-    def _run(self) -> None:
-        waits = select.poll()
-        waits.register(self._poller.fileno(), select.POLLIN)
-        waits.register(self.mailbox.bell, select.POLLIN)
-        try:
-            while not self.ended:
-                due = self._turn()
-                busy = self.ended or any(carrier.has_news for carrier in self._carriers.values())
-                waits.poll(0 if busy else 1e3 * min(max(due - time.monotonic(), 0), 60))
-                for token in self._poller.run():
-                    if carrier := self._carriers.get(token - 1):
-                        carrier.has_news = True
-        except BaseException as error:
-            code = errno.ENOMEM if isinstance(error, MemoryError) else errno.ECONNABORTED
-            self.end(ConnectionClosed(f"its rails could not be driven: {error!r}", code))
-            raise
-        finally:
-            if self._dialer:
-                self._dialer.close()
-            self._carriers.clear()
-            self.mailbox.close_bell()
-            del self._poller
-
-    def _turn(self) -> float:
-        """Do all that can be done. Returns when to come back if nothing happens before."""
-        self.mailbox.run_commands()
+    def _turn(self, tokens: Sequence[int]) -> float:
+        for token in tokens:
+            if carrier := self._carriers.get(token - 1):
+                carrier.has_news = True
         for carrier in list(self._carriers.values()):
             if carrier.has_news:
                 self._serve(carrier)
-        if self.mailbox.inbox:
-            self.mailbox.receivers.wake()
-        now = time.monotonic()
-        if now >= self._close_by:
+        now, due = time.monotonic(), self._close_by
+        if now >= due:
             self._give_up_closing()
-        if self.ended or self._lingers:
-            return self._close_by
-        due = self.machine.advance(now)
-        self.mailbox.admit_senders()
-        if self._dialer and not (self.ended or self._lingers):
-            due = min(due, self._dial(self._dialer, now))
+        if not (self.ended or self._lingers):
+            due = self.machine.advance(now)
+        if not (self.ended or self._lingers):
+            self.mailbox.catch_up()
+            if self._dialer:
+                due = min(due, self._dialer.advance(now))
+        for carrier in self._carriers.values():
+            if carrier.has_news:
+                return now
         return min(due, self._close_by)
+
+    def _fail(self, error: BaseException) -> None:
+        code = errno.ENOMEM if isinstance(error, MemoryError) else errno.ECONNABORTED
+        self.end(ConnectionClosed(f"its rails could not be driven: {error!r}", code))
+
+    def _clean_up(self) -> None:
+        if self._dialer:
+            self._dialer.close()
+        self._carriers.clear()
 
     def _add(self, rail: Rail, number: int) -> None:
         if not self._lingers:
-            self._carriers[number] = Carrier(rail, number, self._poller)
-            self.machine.add_rail(number, _name_of(rail), time.monotonic())
+            carrier = self._carriers[number] = Carrier(rail, number, self.turns.poller)
+            carrier.entry = None if number else self._first_entry
+            self.machine.add_rail(number, name_of(rail), time.monotonic())
 
     def _serve(self, carrier: Carrier) -> None:
         carrier.has_news, number, now = False, carrier.number, time.monotonic()
@@ -239,34 +231,17 @@ class Bundle:
             if error:
                 self.machine.piece_failed(piece, error)
             else:
-                self._count(number, piece.size, sent=piece.job.writes)
                 self.machine.piece_done(piece, now)
         for frame in carrier.frames():
-            self._count(number, fragment_size(frame, len(frame)), sent=False)
             self.machine.receive(number, frame, now)
         if cause := carrier.failure:
             aborted = carrier.rail.messenger.status().cause == _native.CAUSE_PEER_ABORTED
             if self._lingers:
                 self.end(CLOSED_HERE)
-            elif aborted and (carrier.greeted or not number):
+            elif aborted and carrier.entry:
                 self.machine.abort(cause)
             elif not self.ended:
                 self.machine.lose_rail(number, cause, now)
-
-    def _count(self, number: int, size: int, *, sent: bool) -> None:
-        if size and (tally := self._tally_of.get(number)):
-            tally.sent += size * sent
-            tally.received += size * (not sent)
-
-    def _dial(self, dialer: Dialer, now: float) -> float:
-        doubts = self.machine.doubts()
-        if len(doubts) > dialer.paths.limit and (surplus := dialer.paths.surplus()):
-            number = min(surplus, key=doubts.__getitem__)
-            self.machine.lose_rail(number, ConnectionClosed("a better path is back"), now)
-            return now
-        stalled_at = max(doubts.values(), default=math.inf) + STALL_TIME
-        due = dialer.advance(now, now >= stalled_at, self.adopt)
-        return min(due, stalled_at) if now < stalled_at else due
 
     def _give_up_closing(self) -> None:
         if self.machine.owes_messages:
@@ -278,7 +253,6 @@ class Bundle:
     # What the machine asks for
 
     def send(self, rail: int, header: bytes, body: bytes | memoryview) -> None:
-        self._count(rail, fragment_size(header, len(header) + len(body)), sent=True)
         self._carriers[rail].send(header, body)
 
     def post(self, piece: Piece, keys: Mapping[int, Key]) -> None:
@@ -290,9 +264,9 @@ class Bundle:
         with service.lock:
             if rail in self.rails:
                 self._let_go(rail).end(cause)
-        if tally := self._tally_of.pop(rail, None):
-            tally.rails_up -= 1
-            _warnings.warning("%s has lost its rail %s: %s", self, _name_of(lost.rail), cause)
+        if lost.entry:
+            lost.entry.rails_up -= 1
+            _warnings.warning("%s has lost its rail %s: %s", self, name_of(lost.rail), cause)
         if self._dialer:
             self._dialer.lost(rail, time.monotonic())
 
@@ -309,18 +283,11 @@ class Bundle:
 
     def joined(self, rail: int, hello: Hello) -> None:
         carrier = self._carriers[rail]
-        carrier.greeted = True
         if self._dialer:
             self._dialer.up(rail, hello, time.monotonic())
-        if rail:
-            info = carrier.rail.info()
-            tally = self._tallies.setdefault(_path_of(carrier.rail), _Tally(info))
-            tally.info, self._tally_of[rail] = info, tally
-            tally.rails_up += 1
-            log.info("%s has gained the rail %s", self, _name_of(carrier.rail))
-        if len(self._tallies) > MAX_LISTED:
-            with suppress(StopIteration):
-                del self._tallies[next(p for p, t in self._tallies.items() if not t.rails_up)]
+        if not carrier.entry:
+            carrier.entry = self.ledger.enter(carrier.rail)
+            log.info("%s has gained the rail %s", self, name_of(carrier.rail))
 
     def deliver(self, parts: list[memoryview]) -> None:
         self.mailbox.deliver(parts)
@@ -339,12 +306,13 @@ class Bundle:
         self.end(cause)
 
 
+@signals.deferring
 def _close_at_exit(crashed: bool) -> None:
     bundles, began = list(live_bundles), time.monotonic()
     for bundle in bundles:
         bundle.begin_close(bundle.config.linger, abruptly=crashed)
     for bundle in bundles:
-        run(wait_for(bundle.over.sleepers, bundle.over.is_settled, began + bundle.config.linger))
+        run(bundle.over.wait(began + bundle.config.linger), bundle.turns)
 
 
 before_rails.append(_close_at_exit)
@@ -360,17 +328,3 @@ def _unfitness(rail: Rail, first: Rail) -> RdmaOSError | None:
     if any(need > has for need, has in zip(abilities(first), abilities(rail), strict=True)):
         return Unsupported("it lacks a READ or WRITE that the first rail has")
     return None
-
-
-def _ends_of(rail: Rail) -> tuple[Address, Address]:
-    """The client's address and the listener's."""
-    local, peer = rail.local_address.on(None), rail.peer_address.on(None)
-    return (local, peer) if rail.initiator else (peer, local)
-
-
-def _path_of(rail: Rail) -> tuple[object, ...]:
-    return rail.transport, _ends_of(rail)[1]
-
-
-def _name_of(rail: Rail) -> str:
-    return f"over {rail.backend} {rail.transport} to {_ends_of(rail)[1]}"

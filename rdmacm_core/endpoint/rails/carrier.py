@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from rdmacm_core.endpoint.memory import Claim
 from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.frames import Key
+from rdmacm_core.endpoint.rails.frames import Key, fragment_size
+from rdmacm_core.endpoint.rails.ledger import Entry
 from rdmacm_core.endpoint.rails.machine import Piece
 from rdmacm_core.endpoint.rails.pieces import Plan
 from rdmacm_core.endpoint.transfer import conclude, start_transfer
@@ -21,7 +22,7 @@ _BATCH = 128
 
 
 class Carrier:
-    """Only the bundle's thread uses it. `has_news` says that it should be looked at.
+    """Only turns use it. `has_news` says that it should be looked at.
 
     The errors that it gives have no traceback, which would keep it and the poller alive.
     """
@@ -29,7 +30,8 @@ class Carrier:
     def __init__(self, rail: Rail, number: int, poller: Poller) -> None:
         self.rail, self.number = rail, number
         self.has_news = True
-        self.greeted = False
+        self.entry: Entry | None = None
+        """Where its bytes are counted, once it is in use."""
         self.failure: RdmaOSError | None = None
         self._poller = poller
         self._descriptor = rail.messenger.descriptor_for_loop()
@@ -41,6 +43,7 @@ class Carrier:
     def send(self, header: bytes, body: bytes | memoryview) -> None:
         """A failure ends the rail, which `frames` then finds."""
         sends = self._sends
+        self._count(fragment_size(header, len(header) + len(body)), sent=True)
         while sends and sends[0].outcome != OUTCOME_PENDING:
             if sends.popleft().outcome not in (_native.OUTCOME_DONE, _native.OUTCOME_ENDED):
                 self.rail.end(ConnectionClosed("a frame could not be sent", errno.ENOMEM))
@@ -49,14 +52,16 @@ class Carrier:
         sends.append(self.rail.native.start(_native.OPERATION_SEND, [header, body], PATIENCE_NONE))
 
     def post(self, piece: Piece, plan: Plan, keys: Mapping[int, Key]) -> None:
-        self.has_news = True
         try:
             local, remote, spans = plan.cut(piece.start, piece.size, keys, piece.job.writes)
-            self._pieces[piece] = start_transfer(
-                self.rail, _call(piece), local, remote, spans, held=True
-            )
+            claim = start_transfer(self.rail, piece.job.call, local, remote, spans, held=True)
         except RdmaOSError as error:
             self._refused.append((piece, copy.copy(error)))
+            self.has_news = True
+            return
+        self._pieces[piece] = claim
+        if len(self._pieces) == 1 and not self._watch(claim.operation):
+            self.has_news = True
 
     def frames(self) -> Iterator[bytearray]:
         """Those that have arrived, up to a batch. After the last of all, it sets `failure`."""
@@ -73,7 +78,9 @@ class Carrier:
                         return
                 else:
                     receive, self._receive = self._receive, None
-                    yield receive.result()
+                    frame = receive.result()
+                    self._count(fragment_size(frame, len(frame)), sent=False)
+                    yield frame
         except Failure as failure:
             self.failure = self.rail.refresh() or self.rail.error(failure, "recv", None)
         except MemoryError:
@@ -90,16 +97,19 @@ class Carrier:
                 break  # The rail works in order, so its news comes first.
             if self._pieces.pop(piece).operation.outcome != _native.OUTCOME_ENDED:
                 try:
-                    conclude(self.rail, claim, _call(piece), None)
+                    conclude(self.rail, claim, piece.job.call, None)
+                    self._count(piece.size, sent=piece.job.writes)
                     ended.append((piece, None))
                 except RdmaOSError as error:
                     ended.append((piece, copy.copy(error)))
         return ended
 
+    def _count(self, size: int, *, sent: bool) -> None:
+        if self.entry and sent:
+            self.entry.sent += size
+        elif self.entry:
+            self.entry.received += size
+
     def _watch(self, operation: Operation) -> bool:
         """False if it has news already. The poller's tokens are the rails' numbers, from 1."""
         return operation.watch(self._poller, self._descriptor, self.number + 1)
-
-
-def _call(piece: Piece) -> str:
-    return "write" if piece.job.writes else "read"

@@ -16,12 +16,19 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rdmacm_core.endpoint.connection import BaseConnection, Connection
-from rdmacm_core.endpoint.memory import Buffers, Region, RemoteRegion, parts_of, usable
+from rdmacm_core.endpoint.memory import (
+    Buffers,
+    Region,
+    Registration,
+    RemoteRegion,
+    parts_of,
+    usable,
+)
 from rdmacm_core.endpoint.rail import GRACE
 from rdmacm_core.endpoint.rails import tokens
 from rdmacm_core.endpoint.rails.bundle import Bundle
 from rdmacm_core.endpoint.rails.machine import CLOSED_HERE
-from rdmacm_core.endpoint.rails.mailbox import Message, Order, Ticket
+from rdmacm_core.endpoint.rails.mailbox import Message, Order
 from rdmacm_core.endpoint.rails.pieces import Plan
 from rdmacm_core.endpoint.rails.waiting import Steps, run, wait_for
 from rdmacm_core.endpoint.stats import RailInfo, Stats
@@ -43,6 +50,7 @@ from rdmacm_core.errors import (
     Timeout,
 )
 from rdmacm_core.messaging._native import MOST_OPEN_TRANSFERS
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import deadline_after, inherited
 from rdmacm_core.runtime.workers import on_library_thread
@@ -68,34 +76,15 @@ def _check_process(bundle: Bundle) -> None:
         raise inherited("connection")
 
 
-def _settled(ticket: Ticket, deadline: float) -> Steps[bool]:
-    return wait_for(ticket.sleepers, ticket.is_settled, deadline)
-
-
-def _recall(bundle: Bundle, order: Order, patience: float | None) -> Steps[bool]:
-    """Cancel, and wait until no memory is in use. False if it took the end of the connection."""
-    try:
-        bundle.mailbox.command(partial(bundle.machine.stop, order, _CANCELLED))
-        return (yield from _settled(order.ticket, deadline_after(patience)))
-    finally:
-        _abandon(bundle, order)
-
-
-def _abandon(bundle: Bundle, order: Order) -> None:
-    if not order.ticket.settled:
-        cause = "a call was given up, and the peer did not let go of its memory in time"
-        bundle.end(ConnectionClosed(cause, errno.ECONNABORTED))
-
-
 class BundledTransferBase(BaseTransfer):
     def __init__(self, bundle: Bundle, order: Order) -> None:
         self._bundle, self._order = bundle, order
-        self._call = "write" if order.writes else "read"
+        self._call = order.call
 
     def done(self) -> bool:
         _check_process(self._bundle)
-        if done := self._order.ticket.settled:
-            self._bundle.mailbox.unlist(self._order)
+        if (done := self._order.ticket.settled) and self._order.held:
+            self._unlist()
         return done
 
     @property
@@ -107,12 +96,16 @@ class BundledTransferBase(BaseTransfer):
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if self._order.held and not (self._bundle.inherited or finalizing()):
-            self._bundle.mailbox.unlist(self._order)
+            self._unlist()
+
+    @signals.deferring
+    def _unlist(self) -> None:
+        self._bundle.mailbox.unlist(self._order)
 
     def _waiting(self, timeout: float | None) -> Steps[None]:
         deadline = deadline_after(timeout)
         if not self.done():
-            yield from _settled(self._order.ticket, deadline)
+            yield from self._order.ticket.wait(deadline)
         if not self.done():
             raise Timeout(f"{self._call} on {self._bundle} is still under way after {timeout:g} s")
         if not self._order.ticket.done:
@@ -120,7 +113,7 @@ class BundledTransferBase(BaseTransfer):
 
     def _cancelling(self, timeout: float | None) -> Steps[None]:
         deadline_after(timeout)
-        drained = self.done() or (yield from _recall(self._bundle, self._order, timeout))
+        drained = self.done() or (yield from self._bundle.recall(self._order, _CANCELLED, timeout))
         self.done()
         if not drained:
             raise Timeout(
@@ -133,13 +126,15 @@ class BundledBase(BaseConnection[T]):
     """What it does not override describes the first rail."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle, self._mailbox = bundle, bundle.mailbox
+        self._bundle, self._mailbox, self._turns = bundle, bundle.mailbox, bundle.turns
         self._held: weakref.WeakValueDictionary[Order, T] = weakref.WeakValueDictionary()
+        self._offered = weakref.WeakSet[Registration]()
         BaseConnection.__init__(self, bundle.first)
 
     @property
     def rails(self) -> tuple[RailInfo, ...]:
-        return self._bundle.infos()
+        _check_process(self._bundle)
+        return self._bundle.ledger.infos(ended=bool(self._bundle.ended))
 
     @property
     def closed(self) -> bool:
@@ -156,6 +151,7 @@ class BundledBase(BaseConnection[T]):
         counts = {name: self._mailbox.counts[name] for name in _COUNTERS}
         return Stats(**counts, retransmits=self._bundle.retransmits(), setup=dict(self._rail.setup))
 
+    @signals.deferring
     def fileno(self) -> int:
         _check_process(self._bundle)
         return -1 if self._released else self._mailbox.descriptor()
@@ -168,19 +164,26 @@ class BundledBase(BaseConnection[T]):
             return self._bundle.registrar.register(buffer, access, pds)
         return self._bundle.registrar.register(buffer, access, [])
 
+    @signals.deferring
     def export(self, region: Region) -> RemoteRegion:
         self._check_open()
         usable(region, self._bundle.owners)
         if not region.access:
             raise InvalidArgument("the region allows a peer nothing: register it with an access")
-        return tokens.export(region)
+        token = tokens.export(region)
+        if region._registration not in self._offered:
+            self._offered.add(region._registration)
+            self._turns.take(partial(self._bundle.machine.offer_key, token.rkey))
+        return token
 
+    @signals.deferring
     def finished(self) -> list[T]:
         if self._bundle.inherited:
             return []
         found = map(self._held.get, self._mailbox.take_finished())
         return [transfer for transfer in found if transfer is not None]
 
+    @signals.deferring
     def abort(self) -> None:
         if not self._bundle.inherited:
             self._release_descriptor()
@@ -200,7 +203,7 @@ class BundledBase(BaseConnection[T]):
         self._mailbox.close_descriptor()
 
     def _check_open(self) -> None:
-        if error := self.close_reason:
+        if (self._mailbox.cause or self._bundle.inherited) and (error := self.close_reason):
             if self._mailbox.cause is not CLOSED_HERE:
                 self._bundle.close_error = None  # The program knows now.
             raise error
@@ -222,10 +225,10 @@ class BundledBase(BaseConnection[T]):
         parts: list[Any] = [data] if type(data) is bytes else self._views(data, writable=False)
         self._check_open()
         self._check_size(sum(map(len, parts)))
-        ticket = Ticket(b"".join(parts))
+        if not (ticket := self._mailbox.offer(b"".join(parts), may_wait=timeout != 0)):
+            return
         try:
-            self._mailbox.offer(ticket, may_wait=timeout != 0)
-            yield from _settled(ticket, deadline)
+            yield from ticket.wait(deadline)
         finally:
             if not ticket.settled:
                 self._mailbox.withdraw(ticket)
@@ -236,30 +239,30 @@ class BundledBase(BaseConnection[T]):
                 raise Timeout(message, errno.EAGAIN)
             raise self._timed_out("send", timeout)
 
-    def _receiving(self, buffers: Buffers | None, timeout: float | None) -> Steps[Any]:
-        """The message, or with `buffers` its length."""
+    def _receiving(
+        self, buffers: Buffers | None, timeout: float | None, taken: list[Message]
+    ) -> Steps[Any]:
+        """The message, or with `buffers` its length. After an exception, give `taken` back."""
         deadline, mailbox = deadline_after(timeout), self._mailbox
         views = None if buffers is None else self._views(buffers, writable=True)
         capacity = math.inf if views is None else sum(map(len, views))
         _check_process(self._bundle)
-        taken: list[Message] = []
-        try:
-            while (size := mailbox.take(capacity, taken)) is None:
-                if mailbox.cause and not mailbox.inbox:
-                    self._check_open()
-                if not (yield from wait_for(mailbox.receivers, mailbox.has_news, deadline)):
-                    raise self._timed_out("recv" if views is None else "recv_into", timeout)
-            if not taken:
-                message = f"the next message has {size} bytes, and does not fit"
-                raise BufferTooSmall(message, size=size)
-            if views is None:
-                return bytearray().join(taken[0].parts)
-            _scatter(taken[0].parts, views)
-            return size
-        except BaseException:
-            if taken:
-                mailbox.give_back(taken[0])
-            raise
+        while not mailbox.inbox or (size := mailbox.take(capacity, taken)) is None:
+            if mailbox.cause and not mailbox.inbox:
+                self._check_open()
+            if not (yield from wait_for(mailbox.receivers, mailbox.has_news, deadline)):
+                raise self._timed_out("recv" if views is None else "recv_into", timeout)
+        if not taken:
+            raise BufferTooSmall(f"the next message has {size} bytes, and does not fit", size=size)
+        if views is None:
+            return bytearray().join(taken[0].parts)
+        _scatter(taken[0].parts, views)
+        return size
+
+    @signals.deferring
+    def _give_back(self, taken: list[Message]) -> None:
+        if not self._bundle.inherited:
+            self._mailbox.give_back(taken)
 
     def _polling(self, timeout: float | None) -> Steps[bool]:
         _check_process(self._bundle)
@@ -278,7 +281,7 @@ class BundledBase(BaseConnection[T]):
         self._check_open()
         ticket = self._mailbox.ask(request)
         try:
-            yield from _settled(ticket, deadline)
+            yield from ticket.wait(deadline)
         finally:
             self._mailbox.withdraw(ticket)
         if not ticket.done:
@@ -310,6 +313,7 @@ class BundledBase(BaseConnection[T]):
         plan, handles = Plan(pairs, spans), frozenset(token.rkey for _, token in pairs if token)
         return Order(plan.size, call == "write", handles, notice, plan=plan, held=held)
 
+    @signals.deferring
     def _start_held(
         self,
         call: str,
@@ -339,17 +343,17 @@ class BundledBase(BaseConnection[T]):
         if timeout == 0:
             raise Timeout(f"{call} always has to wait, so nothing was posted for timeout=0")
         try:
-            in_time = self._mailbox.start(order) and (yield from _settled(order.ticket, deadline))
+            in_time = self._mailbox.start(order) and (yield from order.ticket.wait(deadline))
         except GeneratorExit:  # No more waiting is possible.
-            _abandon(bundle, order)
+            bundle.abandon(order)
             raise
         except BaseException:
             if order in self._mailbox.orders:
-                yield from _recall(bundle, order, bundle.config.linger)
+                yield from bundle.recall(order, _CANCELLED, bundle.config.linger)
             raise
         if not in_time:
             self._check_open()
-            yield from _recall(bundle, order, GRACE)
+            yield from bundle.recall(order, _CANCELLED, GRACE)
         if not order.ticket.done:
             error = order.error or CLOSED_HERE
             raise _worded(bundle, error) if in_time else self._timed_out(call, timeout)
@@ -361,9 +365,10 @@ class BundledBase(BaseConnection[T]):
             return
         self._release_descriptor()
         waits = timeout != 0 and not on_library_thread()
-        bundle.begin_close(timeout or bundle.config.linger, abruptly=abruptly, waits=waits)
-        if waits:
-            yield from _settled(bundle.over, math.inf)
+        linger = timeout or bundle.config.linger
+        bundle.begin_close(linger, abruptly=abruptly, waits=waits)
+        if waits:  # A turn ends it on time, unless we are a finalizer within that turn.
+            yield from bundle.over.wait(deadline_after(linger + GRACE))
             error, bundle.close_error = bundle.close_error, None
             if error:
                 raise error
@@ -382,33 +387,41 @@ def _scatter(parts: list[memoryview], views: list[memoryview]) -> None:
 
 class BundledTransfer(BundledTransferBase, Transfer):
     def wait(self, timeout: float | None = None) -> None:
-        run(self._waiting(timeout))
+        run(self._waiting(timeout), self._bundle.turns)
 
     def cancel(self, timeout: float | None = None) -> None:
-        run(self._cancelling(timeout))
+        run(self._cancelling(timeout), self._bundle.turns)
 
 
 class BundledConnection(BundledBase[Transfer], Connection):
     def send(self, data: Buffers, timeout: float | None = None) -> None:
-        run(self._sending(data, timeout))
+        run(self._sending(data, timeout), self._turns)
 
     def recv(self, timeout: float | None = None) -> bytearray:
-        return run(self._receiving(None, timeout))  # type: ignore[no-any-return]
+        return self._receive(None, timeout)  # type: ignore[no-any-return]
 
     def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
-        return int(run(self._receiving(buffers, timeout)))
+        return int(self._receive(buffers, timeout))
 
     def poll(self, timeout: float | None = 0) -> bool:
-        return run(self._polling(timeout))
+        return run(self._polling(timeout), self._turns)
 
     def ping(self, timeout: float | None = None) -> float:
-        return run(self._pinging(timeout))
+        return run(self._pinging(timeout), self._turns)
 
     def flush(self, timeout: float | None = None) -> None:
-        run(self._flushing(timeout))
+        run(self._flushing(timeout), self._turns)
+
+    def _receive(self, buffers: Buffers | None, timeout: float | None) -> Any:
+        taken: list[Message] = []
+        try:
+            return run(self._receiving(buffers, timeout, taken), self._turns)
+        except BaseException:
+            self._give_back(taken)
+            raise
 
     def _close(self, timeout: float | None, abruptly: bool) -> None:
-        run(self._closing(timeout, abruptly))
+        run(self._closing(timeout, abruptly), self._turns)
 
     def _hold(self, order: Order) -> Transfer:
         return BundledTransfer(self._bundle, order)
@@ -421,4 +434,4 @@ class BundledConnection(BundledBase[Transfer], Connection):
         spans: Spans | None,
         timeout: float | None,
     ) -> None:
-        run(self._transferring(call, local, remote, spans, timeout))
+        run(self._transferring(call, local, remote, spans, timeout), self._turns)

@@ -42,7 +42,8 @@ class Kind(IntEnum):
     ABORT = 12
 
 
-_FRAGMENTS = Kind.MORE, Kind.LAST
+FRAGMENTS = Kind.MORE, Kind.LAST
+_KINDS = {kind.value: kind for kind in Kind}
 
 
 class Frame(NamedTuple):
@@ -89,14 +90,14 @@ def decode(data: bytes | bytearray) -> Frame:
     view = memoryview(data)
     try:
         kind, acked, consumed, word = HEADER.unpack_from(view)
-        return Frame(Kind(kind), acked, consumed, word, view[HEADER.size :])
-    except (struct.error, ValueError):
+        return Frame(_KINDS[kind], acked, consumed, word, view[HEADER.size :])
+    except (struct.error, KeyError):
         raise Violation("a frame is cut short, or of an unknown kind") from None
 
 
 def fragment_size(head: bytes | bytearray, length: int) -> int:
     """How many of a frame's `length` bytes are a message's."""
-    return length - HEADER.size if length > HEADER.size and head[0] in _FRAGMENTS else 0
+    return length - HEADER.size if length > HEADER.size and head[0] in FRAGMENTS else 0
 
 
 def decode_hello(body: memoryview) -> Hello:
@@ -110,7 +111,8 @@ def decode_hello(body: memoryview) -> Hello:
 
 
 def decode_join(data: bytes) -> Join | None:
-    return Join(*_JOIN.unpack(data)) if len(data) == _JOIN.size else None
+    join = Join(*_JOIN.unpack(data)) if len(data) == _JOIN.size else None
+    return join if join and 0 < join.rail < 1 << 63 else None
 
 
 def encode_handles(handles: Iterable[int]) -> bytes:

@@ -24,14 +24,11 @@ class Pulse:
         self.heard_at = now
         self.doubted_since: float | None = None
         """When the rail was probed, if nothing at all has come since."""
+        self.round_trip = math.inf
+        """The least of the last few, since the others include time in queues."""
         self._probed_at: float | None = None
         self._answered: deque[float] = deque([-math.inf] * TESTIMONIES, TESTIMONIES)
         self._round_trips: deque[float] = deque(maxlen=8)
-
-    @property
-    def round_trip(self) -> float:
-        """The least of the last few, since the others include time in queues."""
-        return min(self._round_trips, default=math.inf)
 
     @property
     def last_answered(self) -> float:
@@ -55,7 +52,7 @@ class Pulse:
         if self._probed_at is not None:
             self._answered.append(self._probed_at)
             self._round_trips.append(now - self._probed_at)
-            self._probed_at = None
+            self.round_trip, self._probed_at = min(self._round_trips), None
 
     def is_silent(self, others: Iterable["Pulse"]) -> bool:
         if (since := self.doubted_since) is None:

@@ -37,13 +37,15 @@ MAX_ASKED = 1024
 """Keys that one rail has been asked for and has not told."""
 MAX_CACHED_KEYS = 4096
 """For one rail, beyond those that open transfers need."""
+MAX_OFFERED = 1024
+"""Keys that one rail is told unasked, before it has carried anything back."""
 MAX_FENCES = 1024
 """Lost rails that the peer has yet to shut."""
 JOIN_TIMEOUT = 10.0
 CLOSED_HERE = ConnectionClosed("it was closed from this side", errno.EPIPE)
 
 _SMALL = 4096  # A fragment below this size is not timed, so its acknowledgement may wait.
-_ACK_DELAY = 0.002
+_ACK_DELAY = 0.02  # Whoever cannot wait for that sends a probe.
 
 
 class State(Enum):
@@ -66,6 +68,10 @@ class Job:
     _todo: deque[tuple[int, int]] = field(default_factory=deque)
     _left: int = 0
     _pieces: int = 0
+
+    @property
+    def call(self) -> str:
+        return "write" if self.writes else "read"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -115,6 +121,7 @@ class _Rail:
         self.keys: dict[int, Key] = {}
         self.asked: set[int] = set()
         self.to_ask: dict[int, None] = {}
+        self.keys_offered = 0
 
     @property
     def busy(self) -> bool:
@@ -151,6 +158,8 @@ class Machine:
         self._fences: dict[int, list[Piece]] = {}
         self._causes: dict[str, RdmaOSError] = {}
         self._give_up_at = math.inf
+        self._watch_at = -math.inf
+        """When to look at the rails' timers. Only a fragment's way is short enough to spare it."""
         self._jobs: dict[Job, None] = {}
         self._queues: dict[bool, deque[Job]] = {True: deque(), False: deque()}
         self._messages_first = True
@@ -164,6 +173,7 @@ class Machine:
     def add_rail(self, number: int, name: str, now: float) -> None:
         """The first rail, number 0, is used at once, and others when the peer has said HELLO."""
         rail = self._rails[number] = _Rail(number, name, now)
+        self._watch_at = now
         self._send(rail, Kind.HELLO, body=self._hello.encode())
         for lost in self._fences:
             self._send(rail, Kind.FENCE, lost)
@@ -180,7 +190,7 @@ class Machine:
 
     def receive(self, number: int, data: bytes | bytearray, now: float) -> None:
         if rail := self._rails.get(number):
-            rail.pulse.hear(now)
+            self._hear(rail, now)
             try:
                 self._on_frame(rail, frames.decode(data), now)
             except Violation as violation:
@@ -190,7 +200,7 @@ class Machine:
     def piece_done(self, piece: Piece, now: float) -> None:
         if rail := self._rails.get(piece.rail):
             del rail.pieces[piece]
-            rail.pulse.hear(now)
+            self._hear(rail, now)
             meter = rail.meters[piece.job.writes]
             if piece.size >= _SMALL:
                 meter.finish(piece.size, now)
@@ -231,6 +241,13 @@ class Machine:
                 self._want_keys(rail, [job])
         self._settle(job)
 
+    def offer_key(self, handle: int) -> None:
+        """Spare the peer the asking, which takes a round trip and needs our program's GIL."""
+        for rail in self._rails.values():
+            if rail.keys_offered < MAX_OFFERED:
+                rail.keys_offered += 1
+                self._tell_keys(rail, [handle])
+
     def stop(self, job: Job, why: RdmaOSError) -> None:
         """Start no more of it. It is reported when what is under way has drained."""
         if job in self._jobs and not job.error:
@@ -245,6 +262,7 @@ class Machine:
 
     def ping(self, done: Callable[[], object], now: float) -> None:
         self._pings.append((now, done))
+        self._watch_at = now
 
     def close(self, *, abruptly: bool = False) -> None:
         """End once the peer has every message. `abruptly` has it take that for an abort."""
@@ -264,20 +282,25 @@ class Machine:
 
     def advance(self, now: float) -> float:
         """Do all that is due. Returns when to call again if nothing happens before."""
-        self._judge(now)
+        if now >= self._watch_at:
+            self._judge(now)
         if self.state is State.ENDED:
             return math.inf
         self._dispatch(now)
-        self._confirm_flushes()
-        self._finish_closing()
-        due = self._give_up_at
-        for rail in self._rails.values():
-            self._ask(rail, now)
-            due = min(due, self._keep_watch(rail, now))
-            if rail.ack_at <= now:
-                self._send(rail, Kind.ACK)
-            due = min(due, rail.ack_at)
-        return due
+        if confirming := bool(self._flushes) or self.state is State.CLOSING:
+            self._confirm_flushes()
+            self._finish_closing()
+        if confirming or now >= self._watch_at:
+            self._watch_at = self._give_up_at
+            for rail in self._rails.values():
+                self._ask(rail, now)
+                if confirming and rail.unacked and len(rail.unacked[-1].data) < _SMALL:
+                    self._probe(rail, now)
+                due = self._keep_watch(rail, now)
+                if rail.ack_at <= now:
+                    self._send(rail, Kind.ACK)
+                self._watch_at = min(self._watch_at, due, rail.ack_at)
+        return self._watch_at
 
     # Frames
 
@@ -290,13 +313,20 @@ class Machine:
         for rail in self._rails.values():
             self._send(rail, kind, word)
 
+    def _hear(self, rail: _Rail, now: float) -> None:
+        if rail.pulse.doubted_since is not None:
+            self._watch_at = now
+        rail.pulse.hear(now)
+        rail.keys_offered = 0
+
     def _on_frame(self, rail: _Rail, frame: Frame, now: float) -> None:
         if rail.greeted == (frame.kind is Kind.HELLO):
             raise Violation("HELLO must come first, and once")
         self._on_acks(rail, frame, now)
+        if frame.kind in frames.FRAGMENTS:
+            return self._on_fragment(rail, frame, now)
+        self._watch_at = now
         match frame.kind:
-            case Kind.MORE | Kind.LAST:
-                self._on_fragment(rail, frame, now)
             case Kind.HELLO:
                 self._on_hello(rail, frames.decode_hello(frame.body))
             case Kind.PING:
@@ -308,8 +338,7 @@ class Machine:
             case Kind.FENCED:
                 self._release(frame.word)
             case Kind.ASK:
-                keys = [self._io.key(rail.number, h) for h in frames.decode_handles(frame.body)]
-                self._send(rail, Kind.KEYS, body=frames.encode_keys(keys))
+                self._tell_keys(rail, frames.decode_handles(frame.body))
             case Kind.KEYS:
                 self._on_keys(rail, frames.decode_keys(frame.body))
             case Kind.ABORT:
@@ -333,6 +362,7 @@ class Machine:
         rail.acks_owed += 1
         urgent = len(frame.body) >= _SMALL or rail.acks_owed >= MAX_UNACKED // 4
         rail.ack_at = min(rail.ack_at, now if urgent else now + _ACK_DELAY)
+        self._watch_at = min(self._watch_at, rail.ack_at)
         for parts in self._inbound.add(frame.word, frame.body, frame.kind is Kind.LAST):
             self._io.deliver(parts)
 
@@ -358,6 +388,7 @@ class Machine:
 
     def _drop(self, rail: _Rail, cause: RdmaOSError, now: float) -> None:
         del self._rails[rail.number]
+        self._watch_at = now
         self._io.shut(rail.number, cause)
         self._fences[rail.number] = list(rail.pieces)
         self.outbox.again.extend(rail.unacked)
@@ -442,6 +473,11 @@ class Machine:
             for handle in job.handles:
                 if handle not in rail.keys and handle not in rail.asked:
                     rail.to_ask[handle] = None
+                    self._watch_at = -math.inf
+
+    def _tell_keys(self, rail: _Rail, handles: list[int]) -> None:
+        keys = [self._io.key(rail.number, handle) for handle in handles]
+        self._send(rail, Kind.KEYS, body=frames.encode_keys(keys))
 
     def _ask(self, rail: _Rail, now: float) -> None:
         while rail.to_ask and len(rail.asked) < MAX_ASKED:
@@ -457,13 +493,11 @@ class Machine:
             needed = {handle for job in self._jobs for handle in job.handles}
             rail.keys = {handle: key for handle, key in rail.keys.items() if handle in needed}
         for key in keys:
-            if key.handle not in rail.asked:
-                raise Violation("it tells a key that we did not ask for")
-            rail.asked.remove(key.handle)
+            rail.asked.discard(key.handle)
             if key.readable or key.writable:
                 rail.keys[key.handle] = key
                 continue
-            cause = f"the peer has closed the region, never exported it, or cannot on {rail.name}"
+            cause = f"the region is closed, was never exported, or cannot be reached {rail.name}"
             for job in [job for job in self._jobs if key.handle in job.handles]:
                 self.stop(job, InvalidArgument(cause, errno.EACCES))
 
@@ -471,6 +505,10 @@ class Machine:
 
     def _dispatch(self, now: float) -> None:
         if not self._up:
+            return
+        if not (self._queues[False] or self._queues[True]):
+            while self._send_fragment(now):
+                pass
             return
         while self._post_piece(False, now):
             pass
@@ -487,15 +525,15 @@ class Machine:
         size = len(again[0].data) if again else self.outbox.remaining
         if size is None:
             return False
-        rails = [rail for rail in self._up if len(rail.unacked) < MAX_UNACKED]
         if size < _SMALL:  # A full rail is waited for, since a slower one would hold up the rest.
             rail = min(self._up, key=_delay)
-            if rail not in rails:
+            if len(rail.unacked) >= MAX_UNACKED:
                 return False
-        elif rails and (choice := next_piece([rail.meters[True] for rail in rails], size, now)):
-            rail, size = rails[choice[0]], choice[1]
         else:
-            return False
+            rails = [rail for rail in self._up if len(rail.unacked) < MAX_UNACKED]
+            if not (choice := rails and next_piece([r.meters[True] for r in rails], size, now)):
+                return False
+            rail, size = rails[choice[0]], choice[1]
         fragment = again.popleft() if again else self.outbox.cut(min(size, self._largest_fragment))
         self._occupy(rail, now)
         rail.unacked.append(fragment)
@@ -535,6 +573,7 @@ class Machine:
     def _occupy(self, rail: _Rail, now: float) -> None:
         if not rail.busy:
             rail.busy_since = now
+            self._watch_at = min(self._watch_at, now + liveness.PROBE_BUSY)
 
     def _queue(self, job: Job, start: int, size: int) -> None:
         if not job._todo:

@@ -1,24 +1,22 @@
-"""All that passes between a program's threads and the thread of its bundle.
+"""All that passes between a program's calls and the turns of its bundle.
 
-Callers never run the machine, so nothing that interrupts them can leave it half changed. They leave
-commands here, and take what the thread has left. `lock` guards it, is taken only where no signal
-handler can run, and is never held across a wait, a large copy or the service lock.
+Calls leave their messages and orders here, and take what the turns have left. Use it only in a
+section of `signals`. Its lock is never held across a wait, a large copy or the service lock.
 """
 
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from rdmacm_core.endpoint.rails.machine import Job, Machine
 from rdmacm_core.endpoint.rails.ordering import MESSAGE_COST
 from rdmacm_core.endpoint.rails.pieces import Plan
-from rdmacm_core.endpoint.rails.waiting import Sleepers
+from rdmacm_core.endpoint.rails.turns import Turns
+from rdmacm_core.endpoint.rails.waiting import Sleepers, Steps, wait_for
 from rdmacm_core.errors import RdmaOSError
-from rdmacm_core.runtime import signals
 
 SEND_BUFFER = 1 << 20
 """A send waits while this much of earlier messages is on no rail yet."""
@@ -32,8 +30,8 @@ class Ticket:
         self.done = self.settled = False
         self.sleepers = Sleepers()
 
-    def is_settled(self) -> bool:
-        return self.settled
+    def wait(self, deadline: float) -> Steps[bool]:
+        return wait_for(self.sleepers, lambda: self.settled, deadline)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,18 +51,15 @@ class Message:
 
 
 class Mailbox:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, turns: Turns) -> None:
         self.cause: RdmaOSError | None = None
         """Why calls fail: the first of our own close and whatever ended the bundle."""
         self.counts = Counter[str]()
         self.inbox: deque[Message] = deque()
         self.receivers = Sleepers()
         self.orders: set[Order] = set()
-        self.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._machine = machine
+        self._machine, self._turns = machine, turns
         self._lock = threading.RLock()
-        self._commands: deque[Callable[[], object]] = deque()
-        self._rung = False
         self._senders: deque[Ticket] = deque()
         self._tickets: set[Ticket] = set()
         self._finished: dict[Order, None] = {}
@@ -72,57 +67,49 @@ class Mailbox:
         self._descriptor = -1
         self._readable = self._send_refused = False
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with signals.deferred, self._lock:
-            yield
-            if self._descriptor >= 0:
-                self._update_descriptor()
-
     # For callers
 
-    def command(self, call: Callable[[], object] | None = None) -> None:
-        """Have the thread make the call, or only take a turn."""
-        with self._changing():
-            self._command(call)
-
     def ask(self, request: Callable[[Callable[[], None]], object]) -> Ticket:
-        """Have the thread call `request` with what settles the ticket."""
+        """Have a turn call `request` with what settles the ticket."""
         ticket = Ticket()
-        with self._changing():
+        with self._lock:
             if self.cause:
                 ticket.settled = True
-            else:
-                self._tickets.add(ticket)
-                self._command(partial(request, partial(self.settle, ticket)))
+                return ticket
+            self._tickets.add(ticket)
+        self._turns.take(partial(request, partial(self.settle, ticket)))
         return ticket
 
-    def offer(self, ticket: Ticket, may_wait: bool) -> None:
-        """Accept the ticket's message, or else queue it if it may wait."""
-        with self._changing():
-            if self.cause:
-                ticket.settled = True
-            elif not self._senders and self._has_room():
-                self._accept(ticket)
+    def offer(self, message: bytes, may_wait: bool) -> Ticket | None:
+        """None if the message is accepted. Else its ticket, which is queued if it may wait."""
+        ticket = None
+        with self._lock:
+            if not (self.cause or self._senders) and self._has_room():
+                self._accept(message)
             else:
-                self.counts["credit_waits"] += 1
-                if may_wait:
+                ticket = Ticket(message)
+                ticket.settled = bool(self.cause) or not may_wait
+                self.counts["credit_waits"] += not self.cause
+                self._send_refused |= not may_wait
+                if not ticket.settled:
                     self._senders.append(ticket)
-                else:
-                    self._send_refused = True
+            self._update_descriptor()
+        self._turns.take()
+        return ticket
 
     def withdraw(self, ticket: Ticket) -> None:
-        with self._changing():
+        with self._lock:
             if ticket in self._senders:
                 self._senders.remove(ticket)
             self._tickets.discard(ticket)
+            self._update_descriptor()
 
     def has_news(self) -> bool:
         return bool(self.inbox or self.cause)
 
     def take(self, capacity: float, into: list[Message]) -> int | None:
         """The next message's size. If it fits, it is moved `into` the caller's list."""
-        with self._changing():
+        with self._lock:
             if not self.inbox:
                 return None
             message = self.inbox[0]
@@ -131,85 +118,92 @@ class Mailbox:
                 if not message.counted:
                     message.counted = True
                     self._consumed += message.size + MESSAGE_COST
-                if self._consumed >= self._machine.announce_at:
-                    self._command(None)
-            return message.size
+                self._update_descriptor()
+        if self._consumed >= self._machine.announce_at:
+            self._turns.take()
+        return message.size
 
-    def give_back(self, message: Message) -> None:
-        with self._changing():
-            self.inbox.appendleft(message)
+    def give_back(self, messages: list[Message]) -> None:
+        with self._lock:
+            self.inbox.extendleft(messages)
+            self._update_descriptor()
         self.receivers.wake()
 
     def start(self, order: Order) -> bool:
-        with self._changing():
-            if not self.cause:
-                self.orders.add(order)
-                self._command(partial(self._machine.start, order))
-            return not self.cause
+        with self._lock:
+            if self.cause:
+                return False
+            self.orders.add(order)
+            self._turns.add(partial(self._machine.start, order))
+        self._turns.take()
+        return True
 
     def take_finished(self) -> list[Order]:
-        with self._changing():
+        with self._lock:
             finished, self._finished = self._finished, {}
+            self._update_descriptor()
             return list(finished)
 
     def unlist(self, order: Order) -> None:
-        with self._changing():
+        with self._lock:
             order.held = False
             self._finished.pop(order, None)
+            self._update_descriptor()
 
     def descriptor(self) -> int:
-        with self._changing():
+        with self._lock:
             if self._descriptor < 0:
                 self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+                self._update_descriptor()
             return self._descriptor
 
     def close_descriptor(self) -> None:
-        with self._changing():
+        with self._lock:
             if self._descriptor >= 0:
                 os.close(self._descriptor)
             self._descriptor = -1
 
     def refuse_calls(self, cause: RdmaOSError) -> bool:
         """Fail the calls that wait, and all later ones. False if that had been done."""
-        with self._changing():
+        with self._lock:
             if self.cause:
                 return False
             self.cause = cause
             for ticket in *self._senders, *self._tickets:
                 self.settle(ticket, done=False)
             self._senders.clear()
+            self._update_descriptor()
             self.receivers.wake()
             return True
 
     def fail_orders(self, cause: RdmaOSError) -> None:
         """Once no rail touches memory any more."""
-        with self._changing():
+        with self._lock:
             for order in list(self.orders):
                 self.finish(order, cause)
 
-    # For the thread
+    # For turns
 
-    def run_commands(self) -> None:
-        with self._changing():
-            if self._rung:
-                os.eventfd_read(self.bell)
-            commands, self._commands, self._rung = self._commands, deque(), False
-            consumed = self._consumed
-        self._machine.consume(consumed)
-        for call in commands:
-            call()
-
-    def admit_senders(self) -> None:
-        with self._changing():
-            while self._senders and self._has_room():
-                self._accept(self._senders.popleft())
+    def catch_up(self) -> None:
+        """Tell the machine what has been consumed, and accept the messages that now have room."""
+        self._machine.consume(self._consumed)
+        if self._senders or self._send_refused:
+            with self._lock:
+                while self._senders and self._has_room():
+                    self._accept((ticket := self._senders.popleft()).message)
+                    self.settle(ticket)
+                    self._turns.hand_off()
+                self._update_descriptor()
+        if self.inbox:
+            self.receivers.wake()
 
     def deliver(self, parts: list[memoryview]) -> None:
         message = Message(parts, sum(map(len, parts)))
-        with self._changing():
+        with self._lock:
             self.inbox.append(message)
             self.counts["messages_received"] += 1
             self.counts["bytes_received"] += message.size
+            self._update_descriptor()
 
     def settle(self, ticket: Ticket, done: bool = True) -> None:
         with self._lock:
@@ -219,7 +213,7 @@ class Mailbox:
                 ticket.sleepers.wake()
 
     def finish(self, order: Order, error: RdmaOSError | None) -> None:
-        with self._changing():
+        with self._lock:
             if order not in self.orders:
                 return
             self.orders.remove(order)
@@ -230,32 +224,19 @@ class Mailbox:
                     self._count_sent(order.notify)
             if order.held:
                 self._finished[order] = None
+                self._update_descriptor()
             self.settle(order.ticket, done=not error)
 
-    def close_bell(self) -> None:
-        with self._changing():
-            os.close(self.bell)
-            self._rung = True  # So that nobody rings it again.
-            self._commands = deque(maxlen=0)
-
     # With the lock
-
-    def _command(self, call: Callable[[], object] | None) -> None:
-        if call:
-            self._commands.append(call)
-        if not self._rung:
-            self._rung = True
-            os.eventfd_write(self.bell, 1)
 
     def _has_room(self) -> bool:
         outbox = self._machine.outbox
         return self._offered < min(outbox.position + SEND_BUFFER, outbox.consumed + outbox.window)
 
-    def _accept(self, ticket: Ticket) -> None:
-        self._count_sent(ticket.message)
-        self._command(partial(self._machine.send, ticket.message))
+    def _accept(self, message: bytes) -> None:
+        self._count_sent(message)
+        self._turns.add(partial(self._machine.send, message))
         self._send_refused = False
-        self.settle(ticket)
 
     def _count_sent(self, message: bytes) -> None:
         self._offered += len(message) + MESSAGE_COST
@@ -263,6 +244,8 @@ class Mailbox:
         self.counts["bytes_sent"] += len(message)
 
     def _update_descriptor(self) -> None:
+        if self._descriptor < 0:
+            return
         room = self._send_refused and not self._senders and self._has_room()
         readable = self.has_news() or bool(self._finished) or room
         if readable and not self._readable:

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate, chain
 
-from rdmacm_core.endpoint.memory import Region, RemoteRegion
+from rdmacm_core.endpoint.memory import Region, Registration, RemoteRegion
 from rdmacm_core.endpoint.rails.frames import Key
 from rdmacm_core.endpoint.transfer import Spans, as_table, fault_of
 from rdmacm_core.errors import InvalidArgument
@@ -32,6 +32,9 @@ class Plan:
         self._ends = list(accumulate(self._column(-1), initial=0))
         self._copies = len(pairs) if self._columns == 3 else 1
         self.size = self._ends[-1] * self._copies
+
+    def uses(self, registration: Registration) -> bool:
+        return any(local._registration is registration for local, _ in self._pairs)
 
     def cut(
         self, start: int, size: int, keys: Mapping[int, Key], writes: bool

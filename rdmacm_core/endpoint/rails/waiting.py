@@ -1,7 +1,7 @@
 """Lets each call of a connection with rails be written once, for threads and for asyncio.
 
-A call is a generator that yields what it waits for. An interruption or a cancellation is thrown
-into it, and it may wait again to clean up.
+A call is a generator that yields what it waits for. It runs in a section of `signals`. An
+interruption or a cancellation is thrown into it, and it may wait again to clean up.
 """
 
 import threading
@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from rdmacm_core.endpoint.rails.turns import Turns
 from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import LONGEST_SLEEP
 from rdmacm_core.runtime.waiting import resolve_threadsafe, until
@@ -32,6 +33,8 @@ class Sleepers:
 
 
 class Wait(NamedTuple):
+    """It may end before `ready()` and before the deadline."""
+
     sleepers: Sleepers
     ready: Callable[[], object]
     deadline: float
@@ -43,9 +46,9 @@ Steps = Generator[Wait, None, T]
 def wait_for(sleepers: Sleepers, ready: Callable[[], object], deadline: float) -> Steps[bool]:
     """Return whether `ready()` by the deadline."""
     while not ready():
-        if time.monotonic() >= deadline:
-            return False
         yield Wait(sleepers, ready, deadline)
+        if time.monotonic() >= deadline:
+            return bool(ready())
     return True
 
 
@@ -55,30 +58,35 @@ def _leave(wait: Wait, waker: Callable[[], object]) -> None:
         wait.sleepers.wake()
 
 
-def _sleep(wait: Wait) -> None:
+def _sleep(wait: Wait, turns: Turns) -> None:
+    turns.lead(wait.ready, wait.deadline)
+    signals.checkpoint()
+    if wait.ready() or (remaining := wait.deadline - time.monotonic()) <= 0:
+        return
     lock = threading.Lock()
     lock.acquire()
     try:
         wait.sleepers.wakers[lock.release] = None
         if not wait.ready():
             with signals.allowed:
-                lock.acquire(timeout=min(max(wait.deadline - time.monotonic(), 0), LONGEST_SLEEP))
+                lock.acquire(timeout=min(remaining, LONGEST_SLEEP))
     finally:
         _leave(wait, lock.release)
 
 
-def run(steps: Steps[T]) -> T:
-    try:
-        wait = next(steps)
-        while True:
-            try:
-                _sleep(wait)
-            except BaseException as error:
-                wait = steps.throw(error)
-            else:
-                wait = next(steps)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
+def run(steps: Steps[T], turns: Turns) -> T:
+    with signals.deferred:
+        try:
+            wait = next(steps)
+            while True:
+                try:
+                    _sleep(wait, turns)
+                except BaseException as error:
+                    wait = steps.throw(error)
+                else:
+                    wait = next(steps)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
 
 
 async def _sleep_async(wait: Wait) -> None:
@@ -88,21 +96,22 @@ async def _sleep_async(wait: Wait) -> None:
     waker = partial(resolve_threadsafe, future)
     try:
         wait.sleepers.wakers[waker] = None
-        if not wait.ready():
+        if not wait.ready() and time.monotonic() < wait.deadline:
             await until(future, wait.deadline)
     finally:
         _leave(wait, waker)
 
 
 async def run_async(steps: Steps[T]) -> T:
-    try:
-        wait = next(steps)
-        while True:
+    resume: Callable[[], Wait] = steps.__next__
+    while True:
+        with signals.deferred:
             try:
-                await _sleep_async(wait)
-            except BaseException as error:
-                wait = steps.throw(error)
-            else:
-                wait = next(steps)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
+                wait = resume()
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+        try:
+            await _sleep_async(wait)
+            resume = steps.__next__
+        except BaseException as error:
+            resume = partial(steps.throw, error)
