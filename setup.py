@@ -16,7 +16,8 @@ messenger = Extension(
     depends=[*sorted(map(str, messaging.glob("*.h"))), "rdmacm_core/soft/native/soft.h"],
     define_macros=[("Py_LIMITED_API", "0x030b0000")],
     py_limited_api=True,
-    extra_compile_args=["-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    extra_compile_args=["-O2", "-flto=auto", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    extra_link_args=["-O2", "-flto=auto"],
 )
 # `make native ONLY=iwarp` rebuilds one extension.
 only = os.environ.get("RDMACM_BUILD_ONLY", "")

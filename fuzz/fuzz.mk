@@ -6,7 +6,7 @@ iwarp_receive_C := $(CORE_C) plugins/iwarp/rdmacm_iwarp/soft/native
 rc_receive_C := $(CORE_C) plugins/ib/rdmacm_ib/engine/native plugins/roce/rdmacm_roce/soft/native
 messenger_frames_C := rdmacm_core/messaging/native tests/messaging
 # These need Python, a thread or a main of their own.
-NOT_FUZZED := $(addprefix %/,door.c door_messenger.c door_operation.c driver.c poller.c simulation.c)
+NOT_FUZZED := $(addprefix %/,door.c door_messenger.c door_operation.c driver.c poller.c watch.c simulation.c)
 
 # Hypothesis targets.
 PARSERS := cm mpa messages tokens urls config

@@ -13,7 +13,8 @@ MIB = KIB * KIB
 SPARE_SLOTS = 8
 """Receives beyond the credits, for the frames that take none."""
 
-_SLOT_SIZE, _CREDITS = 4 * KIB + 64, 32  # A 4 KiB message fits with its header.
+_SLOT_SIZE = 4 * KIB + 64  # A 4 KiB message fits with its header.
+_CREDITS, _PINNED_CREDITS = 64, 32
 _THRIFTY_SLOT_SIZE, _THRIFTY_CREDITS = KIB + 64, 16
 _AMPLE_LIMIT = 64 * MIB
 _LARGEST_FRAME = 64 * KIB
@@ -54,7 +55,8 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
     else:
         slot_size = config.recv_size or (_THRIFTY_SLOT_SIZE if thrifty else _SLOT_SIZE)
         max_frame = min(slot_size, _LARGEST_FRAME)
-        credits = config.recv_depth or (_THRIFTY_CREDITS if thrifty else _CREDITS)
+        usual = _THRIFTY_CREDITS if thrifty else _PINNED_CREDITS if pinned else _CREDITS
+        credits = config.recv_depth or usual
         slot_count = credits + SPARE_SLOTS
     if slot_count > capabilities.max_queue_depth:
         raise ConfigError(f"recv_depth is above what device {device.name} can post")

@@ -37,15 +37,15 @@ bool takes_arguments(Py_ssize_t given, Py_ssize_t wanted)
     return given == wanted || PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
 }
 
-bool read_deadline(PyObject *timeout, uint64_t *deadline)
+bool read_timeout(PyObject *timeout, uint64_t *nanoseconds)
 {
-    double seconds = timeout == Py_None ? FOR_EVER_SECONDS : PyFloat_AsDouble(timeout);
+    double seconds = timeout == Py_None           ? FOR_EVER_SECONDS
+                     : PyLong_CheckExact(timeout) ? PyLong_AsDouble(timeout)
+                                                  : PyFloat_AsDouble(timeout);
 
     if (!(seconds >= 0))
         return !PyErr_Occurred() && raise_failure(FAILURE_BAD_TIMEOUT, 0);
-    *deadline = seconds >= FOR_EVER_SECONDS ? UINT64_MAX
-                : seconds                   ? driver_now() + (uint64_t)(seconds * 1e9) + 1
-                                            : 0;
+    *nanoseconds = (seconds < FOR_EVER_SECONDS ? seconds : FOR_EVER_SECONDS) * 1e9 + (seconds > 0);
     return true;
 }
 

@@ -52,7 +52,7 @@ PyObject *raise_failure(int code, size_t size);
 PyObject *raise_errno(int code);
 bool usable(const Messenger *messenger);
 bool takes_arguments(Py_ssize_t given, Py_ssize_t wanted);
-bool read_deadline(PyObject *timeout, uint64_t *deadline);
+bool read_timeout(PyObject *timeout, uint64_t *nanoseconds);
 void free_object(PyObject *object);
 
 /* door_operation.c */
@@ -62,7 +62,7 @@ extern PyType_Spec operation_spec;
 Operation *operation_new(Messenger *messenger, enum operation_kind kind, PyObject *buffers);
 /* Both return whether it is done, or -1 with an exception. */
 int operation_advance(Operation *self, enum patience patience);
-int operation_wait_until(Operation *self, uint64_t deadline);
+int operation_wait(Operation *self, uint64_t nanoseconds);
 void operation_give_up(Operation *self);
 PyObject *operation_result(Operation *self, PyObject *unused);
 

@@ -87,11 +87,11 @@ static PyObject *send_copy(Messenger *self, struct buffers *message)
     return outcome == OUTCOME_DONE ? Py_NewRef(Py_None) : raise_failure(outcome, limit);
 }
 
-static PyObject *run(Operation *operation, uint64_t deadline)
+static PyObject *run(Operation *operation, uint64_t nanoseconds)
 {
-    if (!deadline && operation->operation->kind == OPERATION_SEND)
+    if (!nanoseconds && operation->operation->kind == OPERATION_SEND)
         return send_copy(operation->messenger, &operation->operation->buffers);
-    int done = operation_wait_until(operation, deadline);
+    int done = operation_wait(operation, nanoseconds);
     if (!done)
         operation_give_up(operation);
     return done < 0 ? NULL : operation_result(operation, NULL);
@@ -100,11 +100,12 @@ static PyObject *run(Operation *operation, uint64_t deadline)
 static PyObject *call(Messenger *self, PyObject *const *arguments, Py_ssize_t count)
 {
     Operation *operation = operation_from(self, arguments, count);
-    uint64_t deadline;
+    uint64_t nanoseconds;
 
     if (!operation)
         return NULL;
-    PyObject *result = read_deadline(arguments[2], &deadline) ? run(operation, deadline) : NULL;
+    PyObject *result =
+        read_timeout(arguments[2], &nanoseconds) ? run(operation, nanoseconds) : NULL;
     Py_DECREF((PyObject *)operation);
     return result;
 }

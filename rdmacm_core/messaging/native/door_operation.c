@@ -144,12 +144,14 @@ int operation_advance(Operation *self, enum patience patience)
     return wait_once(self, patience, patience == PATIENCE_NONE ? 0 : driver_now() + FAIR_SHARE_NS);
 }
 
-int operation_wait_until(Operation *self, uint64_t deadline)
+int operation_wait(Operation *self, uint64_t nanoseconds)
 {
-    for (uint64_t sleep = FIRST_SLEEP_NS;; sleep = smaller(2 * sleep, LONGEST_SLEEP_NS)) {
-        int done = wait_once(self, PATIENCE_SLEEP, smaller(deadline, driver_now() + sleep));
+    uint64_t now = driver_now(), deadline = now + nanoseconds;
 
-        if (done || driver_now() >= deadline)
+    for (uint64_t sleep = FIRST_SLEEP_NS;; sleep = smaller(2 * sleep, LONGEST_SLEEP_NS)) {
+        int done = wait_once(self, PATIENCE_SLEEP, smaller(deadline, now + sleep));
+
+        if (done || (now = driver_now()) >= deadline)
             return done;
         if (PyErr_CheckSignals() || !is_open(self)) /* a handler may even fork */
             return -1;
@@ -228,11 +230,11 @@ static PyObject *method_advance(Operation *self, PyObject *patience)
 
 static PyObject *method_wait(Operation *self, PyObject *timeout)
 {
-    uint64_t deadline;
+    uint64_t nanoseconds;
 
-    if (!is_open(self) || !read_deadline(timeout, &deadline))
+    if (!is_open(self) || !read_timeout(timeout, &nanoseconds))
         return NULL;
-    return as_bool(operation_wait_until(self, deadline));
+    return as_bool(operation_wait(self, nanoseconds));
 }
 
 static PyObject *method_cancel(Operation *self, PyObject *Py_UNUSED(nothing))

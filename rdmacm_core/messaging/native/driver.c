@@ -6,20 +6,14 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "../../soft/native/soft.h"
-#include "poller.h"
-
-/* Small sends that follow each other this closely, this many times, are a burst. The rest of it
- * goes in batches, each of which waits for a tenth of a millisecond at most. */
-#define BURST_GAP_NS 4000
-#define BURST_START 4
-#define MOST_HELD 16
-#define MOST_HELD_BYTES (32 * 1024)
+#include "burst.h"
+#include "readiness.h"
+#include "watch.h"
 
 /* How long callers may pass over a large message, in case the next of them is a receive. */
 #define OFFER_PATIENCE_NS 2000000
@@ -28,24 +22,6 @@ struct waiter {
     LIST_ENTRY(waiter) link;
     const struct operation *operation;
     _Atomic uint32_t woken; /* a futex, since a signal does not end the wait on a condition */
-};
-
-struct burst {
-    uint64_t last_at;
-    uint32_t length, held, held_bytes;
-    bool reminded;
-};
-
-struct readiness {
-    int descriptor;
-    bool readable, send_refused;
-    struct operations finished;
-};
-
-struct watch {
-    struct poller *poller;
-    int descriptor; /* in the poller's set, or -1 */
-    uint32_t operations;
 };
 
 struct driver {
@@ -62,6 +38,7 @@ struct driver {
     LIST_HEAD(, waiter) followers;
     uint64_t offer_since;
     struct burst burst;
+    bool reminded; /* the progress thread will come for sends that are held back */
     struct readiness readiness;
     struct watch watch;
 };
@@ -108,13 +85,8 @@ static void on_news(struct host *host, struct operation *operation)
     LIST_FOREACH (waiter, &driver->followers, link)
         if (waiter->operation == operation)
             wake(driver, waiter);
-    if (operation->token) {
-        poller_report(driver->watch.poller, operation->token);
-        operation->token = 0;
-        driver->watch.operations--;
-    }
-    if (operation->listed)
-        TAILQ_INSERT_TAIL(&driver->readiness.finished, operation, link);
+    watch_remove(&driver->watch, operation, true);
+    readiness_note_news(&driver->readiness, operation);
 }
 
 static void on_notice(struct host *host, enum notice notice, uint64_t size)
@@ -127,20 +99,15 @@ static void on_notice(struct host *host, enum notice notice, uint64_t size)
         progress->notify(driver->serial, notice, smaller(size, UINT32_MAX));
 }
 
-static void update_readiness(struct driver *driver)
+static void lock(struct driver *driver)
 {
-    struct readiness *readiness = &driver->readiness;
-    const struct messenger *m = driver->messenger;
-    bool readable = messenger_has_message(m) || !TAILQ_EMPTY(&readiness->finished) ||
-                    messenger_state(m) >= MESSENGER_CLOSING ||
-                    (readiness->send_refused && messenger_can_send(m));
-    eventfd_t rings;
+    progress->api->enter(&driver->engine);
+}
 
-    if (readable && !readiness->readable)
-        eventfd_write(readiness->descriptor, 1);
-    else if (!readable && readiness->readable)
-        eventfd_read(readiness->descriptor, &rings);
-    readiness->readable = readable;
+static void unlock(struct driver *driver)
+{
+    readiness_update(&driver->readiness, driver->messenger);
+    progress->api->leave(&driver->engine);
 }
 
 static bool takes_turns(const struct driver *driver)
@@ -155,7 +122,7 @@ static void pump(struct driver *driver)
 {
     struct messenger *m = driver->messenger;
 
-    driver->burst.held = driver->burst.held_bytes = 0;
+    burst_note_transmit(&driver->burst);
     driver->unfinished = false;
     do
         messenger_transmit(m);
@@ -188,8 +155,7 @@ static void run_in_background(struct driver *driver, bool takes_in)
     if (driver->unfinished)
         driver->verbs.calls->wake(driver->verbs.cq);
     attend(driver, false);
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
+    readiness_update(&driver->readiness, driver->messenger);
 }
 
 /* The progress thread comes with woken for the doorbell, and without for a reminder. */
@@ -197,7 +163,7 @@ static bool on_progress(struct soft_engine *engine, bool woken)
 {
     struct driver *driver = (struct driver *)engine;
 
-    driver->burst.reminded &= woken;
+    driver->reminded &= woken;
     if (ended(driver))
         progress->api->engine_watch(engine, -1);
     else if (woken && driver->leader)
@@ -211,8 +177,7 @@ static void release(struct soft_engine *engine)
 {
     struct driver *driver = (struct driver *)engine;
 
-    if (driver->readiness.descriptor >= 0)
-        close(driver->readiness.descriptor);
+    readiness_close(&driver->readiness);
     if (driver->messenger)
         messenger_destroy(driver->messenger);
     free(driver);
@@ -230,18 +195,17 @@ struct driver *driver_create(const struct verbs_handles *verbs, const struct lay
                               .verbs = *verbs,
                               .serial = serial,
                               .generation = *progress->generation,
-                              .readiness.descriptor = -1,
                               .watch.descriptor = -1};
-    TAILQ_INIT(&driver->readiness.finished);
+    readiness_init(&driver->readiness);
     progress->api->engine_init(&driver->engine, &ops, false);
     int error = (driver->messenger = messenger_create(&driver->host, verbs, layout)) ? 0 : ENOMEM;
     if (!error && verbs->calls->doorbell) {
         int doorbell = verbs->calls->doorbell(verbs->cq);
 
-        progress->api->enter(&driver->engine);
+        lock(driver);
         arm(driver, false);
         error = doorbell < 0 ? -doorbell : progress->api->engine_watch(&driver->engine, doorbell);
-        progress->api->leave(&driver->engine);
+        unlock(driver);
     }
     if (!error)
         return driver;
@@ -267,7 +231,7 @@ void driver_put(struct driver *driver)
 
 struct messenger *driver_enter(struct driver *driver)
 {
-    progress->api->enter(&driver->engine);
+    lock(driver);
     attend(driver, true);
     return driver->messenger;
 }
@@ -322,10 +286,8 @@ static void depart(struct driver *driver, bool returns)
         if (leaves_work(driver))
             calls->wake(driver->verbs.cq);
     }
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
     attend(driver, false);
-    progress->api->leave(&driver->engine);
+    unlock(driver);
 }
 
 void driver_leave(struct driver *driver)
@@ -338,12 +300,10 @@ static int lead(struct driver *driver, struct waiter *waiter, uint64_t nanosecon
 {
     const struct verbs *calls = driver->verbs.calls;
 
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
     driver->leader = waiter;
-    progress->api->leave(&driver->engine);
+    unlock(driver);
     int error = calls->wait(driver->verbs.cq, nanoseconds, spin);
-    progress->api->enter(&driver->engine);
+    lock(driver);
     driver->leader = NULL;
     if (error && error != -EINTR)
         messenger_lose(driver->messenger);
@@ -354,42 +314,35 @@ static int follow(struct driver *driver, struct waiter *waiter, uint64_t nanosec
 {
     struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
 
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
     if (driver->unfinished)
         wake(driver, driver->leader);
     LIST_INSERT_HEAD(&driver->followers, waiter, link);
-    progress->api->leave(&driver->engine);
+    unlock(driver);
     bool slept = !syscall(SYS_futex, &waiter->woken, FUTEX_WAIT_PRIVATE, 0, &timeout);
     int error = slept || errno != EINTR ? 0 : -EINTR;
-    progress->api->enter(&driver->engine);
+    lock(driver);
     LIST_REMOVE(waiter, link);
     return error;
 }
 
-/* Whether a small send that has just been posted may wait to share a packet with the next. */
+/* Whether a send that has just been posted may wait, for a tenth of a millisecond at most. */
 static bool holds_back(struct driver *driver, const struct operation *operation)
 {
-    struct burst *burst = &driver->burst;
-
     if (operation->kind != OPERATION_SEND || operation->outcome != OUTCOME_DONE ||
-        !driver->verbs.calls->transmit || driver->engine.fd < 0)
-        return false;
-    burst->length = driver_now() - burst->last_at < BURST_GAP_NS ? burst->length + 1 : 0;
-    if (burst->length < BURST_START || ++burst->held == MOST_HELD ||
-        (burst->held_bytes += operation->buffers.size) >= MOST_HELD_BYTES ||
+        !driver->verbs.calls->transmit || driver->engine.fd < 0 ||
+        !burst_holds(&driver->burst, operation->buffers.size) ||
         !messenger_can_send(driver->messenger))
         return false;
-    return burst->reminded = burst->reminded || progress->remind(&driver->engine);
+    return driver->reminded = driver->reminded || progress->remind(&driver->engine);
 }
 
 static void note_end_of_call(struct driver *driver, const struct operation *operation)
 {
     if (operation->kind == OPERATION_RECEIVE && operation->outcome == OUTCOME_DONE)
         driver->offer_since = 0;
-    driver->burst.last_at = operation->kind == OPERATION_SEND ? driver_now() : 0;
     if (operation->kind == OPERATION_SEND && operation->outcome == OUTCOME_DONE)
         driver->readiness.send_refused = false;
+    burst_note_call(&driver->burst, operation->kind == OPERATION_SEND);
 }
 
 static bool has_news(const struct driver *driver, const struct operation *operation)
@@ -403,9 +356,11 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
     struct waiter waiter = {.operation = operation};
     bool last_look = patience == PATIENCE_NONE;
 
-    for (pump(driver); !has_news(driver, operation); pump(driver)) {
+    pump(driver);
+    while (!has_news(driver, operation)) {
         if (patience != PATIENCE_NONE && messenger_has_offer(driver->messenger)) {
             messenger_take_in(driver->messenger);
+            pump(driver);
             continue;
         }
         if (last_look)
@@ -415,7 +370,7 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
         uint64_t handled = messenger_completions(driver->messenger);
         int error = 0;
 
-        waiter.woken = false;
+        atomic_store_explicit(&waiter.woken, false, memory_order_relaxed);
         if (driver->verbs.calls->wait && !driver->leader)
             error = driver->unfinished
                         ? lead(driver, &waiter, 0, false)
@@ -423,6 +378,8 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
         else if (sleep)
             error = follow(driver, &waiter, sleep);
         pump(driver);
+        if (driver->unfinished)
+            pump(driver); /* the peer should not wait for new READs while we look at the socket */
         /* Spinning goes on for as long as it gets somewhere, since the next step may be as near. */
         bool moved =
             patience == PATIENCE_SPIN && handled != messenger_completions(driver->messenger);
@@ -492,36 +449,25 @@ enum outcome driver_send_copy(struct driver *driver, struct buffers *message, si
 void driver_enlist(struct driver *driver, struct operation *transfer)
 {
     driver_enter(driver);
-    transfer->listed = true;
-    if (transfer->outcome != OUTCOME_PENDING)
-        TAILQ_INSERT_TAIL(&driver->readiness.finished, transfer, link);
+    readiness_list(&driver->readiness, transfer);
     depart(driver, false);
-}
-
-static void unlist(struct driver *driver, struct operation *transfer)
-{
-    if (transfer->listed && transfer->outcome != OUTCOME_PENDING)
-        TAILQ_REMOVE(&driver->readiness.finished, transfer, link);
-    transfer->listed = false;
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
 }
 
 void driver_unlist(struct driver *driver, struct operation *transfer)
 {
-    progress->api->enter(&driver->engine);
-    unlist(driver, transfer);
-    progress->api->leave(&driver->engine);
+    lock(driver);
+    readiness_unlist(&driver->readiness, transfer);
+    unlock(driver);
 }
 
 uint64_t driver_next_finished(struct driver *driver)
 {
-    progress->api->enter(&driver->engine);
+    lock(driver);
     struct operation *first = TAILQ_FIRST(&driver->readiness.finished);
     uint64_t serial = first ? first->serial : 0;
     if (first)
-        unlist(driver, first);
-    progress->api->leave(&driver->engine);
+        readiness_unlist(&driver->readiness, first);
+    unlock(driver);
     return serial;
 }
 
@@ -529,12 +475,8 @@ void driver_drop(struct driver *driver, struct operation *operation)
 {
     struct messenger *m = driver_enter(driver);
 
-    unlist(driver, operation);
-    if (operation->token) {
-        poller_forgo(driver->watch.poller);
-        operation->token = 0;
-        driver->watch.operations--;
-    }
+    readiness_unlist(&driver->readiness, operation);
+    watch_remove(&driver->watch, operation, false);
     if (operation->kind != OPERATION_TRANSFER && !is_close(operation))
         messenger_cancel(m, operation);
     if (operation->outcome == OUTCOME_PENDING && operation->kind == OPERATION_RECEIVE)
@@ -546,97 +488,49 @@ void driver_drop(struct driver *driver, struct operation *operation)
     driver_leave(driver);
 }
 
-static void leave_poller_set(struct watch *watch)
-{
-    if (watch->descriptor >= 0)
-        poller_remove(watch->poller, watch->descriptor);
-    watch->descriptor = -1;
-}
-
-static void leave_poller(struct watch *watch)
-{
-    leave_poller_set(watch);
-    if (watch->poller)
-        poller_put(watch->poller);
-    watch->poller = NULL;
-}
-
 void driver_end(struct driver *driver)
 {
     static const struct verbs nothing;
 
-    progress->api->enter(&driver->engine);
+    lock(driver);
     driver->serial = 0;
     messenger_end(driver->messenger);
     while (driver->leader) {
-        progress->api->leave(&driver->engine);
+        unlock(driver);
         sched_yield();
-        progress->api->enter(&driver->engine);
+        lock(driver);
     }
     driver->verbs.calls = &nothing;
     driver->unfinished = false;
     progress->api->engine_watch(&driver->engine, -1);
-    leave_poller(&driver->watch);
-    if (driver->readiness.descriptor >= 0)
-        update_readiness(driver);
-    progress->api->leave(&driver->engine);
+    watch_leave_poller(&driver->watch);
+    unlock(driver);
 }
 
 struct status driver_status(struct driver *driver)
 {
     const struct messenger *m = driver->messenger;
 
-    progress->api->enter(&driver->engine);
+    lock(driver);
     struct status status = {messenger_state(m), *messenger_cause(m), messenger_counters(m),
                             messenger_opened(m), messenger_in_doubt(m)};
-    progress->api->leave(&driver->engine);
+    unlock(driver);
     return status;
 }
 
 int driver_descriptor(struct driver *driver)
 {
-    struct readiness *readiness = &driver->readiness;
-
     driver_enter(driver);
-    if (readiness->descriptor < 0)
-        readiness->descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    int result = readiness->descriptor < 0 ? -errno : readiness->descriptor;
+    int result = readiness_open(&driver->readiness);
     driver_leave(driver);
     return result;
 }
 
 void driver_close_descriptor(struct driver *driver)
 {
-    progress->api->enter(&driver->engine);
-    if (driver->readiness.descriptor >= 0)
-        close(driver->readiness.descriptor);
-    driver->readiness.descriptor = -1;
-    driver->readiness.readable = false;
-    progress->api->leave(&driver->engine);
-}
-
-static int watch_operation(struct driver *driver, struct operation *operation,
-                           struct poller *poller, int descriptor, uint64_t token)
-{
-    struct watch *watch = &driver->watch;
-    int error = 0;
-
-    if (watch->poller != poller) {
-        if (watch->operations)
-            return -EBUSY;
-        leave_poller(watch);
-        watch->poller = poller_get(poller);
-    }
-    if (watch->descriptor < 0 && descriptor >= 0) {
-        if ((error = poller_add(poller, descriptor, driver)))
-            return error;
-        watch->descriptor = descriptor;
-    }
-    if (!operation->token && !(error = poller_reserve(poller)))
-        watch->operations++;
-    if (!error)
-        operation->token = token;
-    return error;
+    lock(driver);
+    readiness_close(&driver->readiness);
+    unlock(driver);
 }
 
 int driver_watch(struct driver *driver, struct operation *operation, struct poller *poller,
@@ -647,7 +541,7 @@ int driver_watch(struct driver *driver, struct operation *operation, struct poll
     arm(driver, descriptor >= 0);
     int result = has_news(driver, operation)
                      ? 1
-                     : watch_operation(driver, operation, poller, descriptor, token);
+                     : watch_add(&driver->watch, driver, operation, poller, descriptor, token);
     if (descriptor < 0 && driver->verbs.calls->hand_back)
         driver->verbs.calls->hand_back(driver->verbs.cq);
     depart(driver, true);
@@ -665,7 +559,7 @@ void driver_on_readable(struct driver *driver)
         }
         arm(driver, true);
     } else { /* It was left in the set between waits, which is cheaper, until now. */
-        leave_poller_set(&driver->watch);
+        watch_leave_set(&driver->watch);
     }
     depart(driver, true);
 }

@@ -62,7 +62,8 @@ void finish(struct messenger *m, struct operation *operation, enum outcome outco
         operation_free(operation);
     } else {
         m->host->news(m->host, operation);
-        operation->outcome = outcome; /* last, since its holder may now free it without asking */
+        /* Last, since its holder may now free it without asking. */
+        atomic_store_explicit(&operation->outcome, outcome, memory_order_release);
     }
 }
 

@@ -14,5 +14,6 @@ ffi.set_source(
     sources=sorted(map(str, HERE.glob("*.c"))),
     depends=[*sorted(map(str, HERE.glob("*.h"))), "rdmacm_core/messaging/native/verbs.h"],
     include_dirs=[str(HERE)],
-    extra_compile_args=["-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    extra_compile_args=["-O2", "-flto=auto", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    extra_link_args=["-O2", "-flto=auto"],
 )

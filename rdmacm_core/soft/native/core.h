@@ -98,6 +98,7 @@ void engine_remove_watcher(struct soft_engine *engine, struct soft_cq *cq);
 int progress_add(struct soft_engine *engine, int fd);
 void progress_remove(int fd);
 void progress_arm(int fd, uint32_t events);
+void progress_lease_from(struct soft_engine *engine, uint64_t now);
 void progress_renew_lease(struct soft_engine *engine);
 bool progress_remind(struct soft_engine *engine);
 void progress_keep_from_children(int fd, bool keep);

@@ -194,13 +194,16 @@ static struct soft_engine *borrow_engine(struct soft_cq *cq)
     return cq->engine;
 }
 
-static bool drive(struct soft_engine *engine, bool lease, bool woken)
+/* A caller that spins gives the time, and takes the lease whether or not there is work. */
+static bool drive(struct soft_engine *engine, uint64_t spinning_at, bool woken)
 {
     if (!engine)
         return false;
     engine_enter(engine);
     bool worked = engine->ops->progress(engine, woken);
-    if (lease || (worked && !engine->shared))
+    if (spinning_at)
+        progress_lease_from(engine, spinning_at);
+    else if (worked && !engine->shared)
         progress_renew_lease(engine);
     engine_leave(engine);
     return worked;
@@ -223,7 +226,8 @@ static void give_way(struct soft_cq *cq, uint64_t now)
 {
     sched_yield();
     uint64_t back = monotonic_ns();
-    cq->shares_core = back - now > SWITCH_NS && back - now <= SLOW_YIELD_NS;
+    atomic_store_explicit(&cq->shares_core, back - now > SWITCH_NS && back - now <= SLOW_YIELD_NS,
+                          memory_order_relaxed);
     if (back - now > SLOW_YIELD_NS)
         note_crowding(back);
 }
@@ -231,15 +235,15 @@ static void give_way(struct soft_cq *cq, uint64_t now)
 /* Returns whether it paid. */
 static bool spin(struct soft_cq *cq, struct soft_engine *engine)
 {
-    uint64_t began = monotonic_ns(), worked_at = began;
+    uint64_t began = monotonic_ns(), worked_at = began, now = began;
 
     if (cq->shares_core && began >= crowded_until)
         give_way(cq, began); /* the answer is unlikely to have come without it */
     for (unsigned polls = 1;; polls++) {
-        bool worked = drive(engine, true, false);
+        bool worked = drive(engine, now, false);
         if (cq->count || cq->woken || cq->closed)
             return true;
-        uint64_t now = monotonic_ns();
+        now = monotonic_ns();
         if (worked)
             worked_at = now;
         if (now < crowded_until)
@@ -275,7 +279,7 @@ int soft_cq_poll(void *handle, void *batch, int most, int may_spin)
         if (spins)
             paid = spin(cq, engine);
         else
-            drive(engine, false, !may_spin);
+            drive(engine, 0, !may_spin);
         pthread_mutex_lock(&cq->lock);
         cq->pollers--;
         if (spins) {
@@ -393,7 +397,8 @@ int cq_wait(void *handle, uint64_t nanoseconds, bool spin)
             error = nap(cq, deadline - now);
         unlock(cq);
     }
-    cq->woken = false;
+    if (cq->woken)
+        cq->woken = false;
     return error;
 }
 

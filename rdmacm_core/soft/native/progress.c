@@ -78,12 +78,16 @@ static void set_alarm(uint64_t at)
 }
 
 /* Putting off the alarm costs a busy caller far less than having this thread wake beside it. */
-void progress_renew_lease(struct soft_engine *engine)
+void progress_lease_from(struct soft_engine *engine, uint64_t now)
 {
-    uint64_t now = engine->driven_at = monotonic_ns();
-
+    engine->driven_at = now;
     if (engine->parked && engine->fd >= 0 && parked_count == 1 && now + LEASE_NS > alarm_at)
         set_alarm(now + 2 * LEASE_NS);
+}
+
+void progress_renew_lease(struct soft_engine *engine)
+{
+    progress_lease_from(engine, monotonic_ns());
 }
 
 static bool leased(const struct soft_engine *engine)
