@@ -18,9 +18,9 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -126,6 +126,7 @@ class CmId:
     _ended_because = ""
     _pd: ProtectionDomain | None = None
     _srq: SharedReceiveQueue | None = None
+    _qp_under_way = False
     # A listener's.
     _backlog = 0
     _unfetched: "set[CmId]"
@@ -434,31 +435,46 @@ class CmId:
         A domain or queue that you leave out is made, and closed with the id. `qp_type` is UD in a
         datagram port space. Otherwise it is RC, or UC if both ends choose that.
         """
-        with service.lock:
-            transport_id = self._bound("create_qp")
-            device = transport_id.device
-            assert device is not None
-            if self.qp is not None:
-                raise InvalidState("create_qp: the id already has a QP")
-            if qp_type is None:
-                qp_type = self._choice.qp_type
-            else:
-                checks.check_qp_type(qp_type, self._choice.datagrams, device)
-                qp_type = QpType(qp_type)
+        sizes = max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data
+        with self._creating_qp(qp_type) as (transport_id, device, qp_type, made):
+            if pd is None and self._pd is None:
+                made.append(pd := device.alloc_pd())
             pd = self._checked_pd(pd, device)
-            owned = len(self._owned)
+            if not send_cq:
+                made.append(send_cq := device.create_cq(max(max_send_wr, 1)))
+            if not recv_cq:
+                made.append(recv_cq := device.create_cq(max(max_recv_wr, 256)))
+            init = QpInit(send_cq, recv_cq, qp_type, *sizes, srq or self._srq)
+            made.append(qp := transport_id.create_qp(pd, init))
+            with service.lock:
+                self._check("create_qp")
+                self._owned += made
+                made.clear()
+                self.qp, self._pd, self.send_cq, self.recv_cq = qp, pd, send_cq, recv_cq
+            return qp
+
+    @contextmanager
+    def _creating_qp(
+        self, qp_type: QpType | None
+    ) -> Iterator[tuple[TransportId, Device, QpType, list[Closeable]]]:
+        """Hold the lock unless the transport may sleep, and close what the id has not adopted."""
+        sleeps = self.transport_id and self.transport_id.sleeps_in_create_qp
+        with signals.deferred if sleeps else service.lock:
+            with service.lock:
+                transport_id, device = self._bound("create_qp"), self._device_for("create_qp")
+                if self.qp is not None or self._qp_under_way:
+                    raise InvalidState("create_qp: the id already has a QP")
+                if qp_type is not None:
+                    checks.check_qp_type(qp_type, self._choice.datagrams, device)
+                qp_type = self._choice.qp_type if qp_type is None else QpType(qp_type)
+                self._qp_under_way = True
+            made: list[Closeable] = []
             try:
-                send_cq = send_cq or self._own(device.create_cq(max(max_send_wr, 1)))
-                recv_cq = recv_cq or self._own(device.create_cq(max(max_recv_wr, 256)))
-                sizes = max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data
-                init = QpInit(send_cq, recv_cq, qp_type, *sizes, srq or self._srq)
-                self.qp = self._own(transport_id.create_qp(pd, init))
-            except BaseException:
-                while len(self._owned) > owned:
-                    self._owned.pop().close()
-                raise
-            self._pd, self.send_cq, self.recv_cq = pd, send_cq, recv_cq
-            return self.qp
+                yield transport_id, device, qp_type, made
+            finally:
+                self._qp_under_way = False
+                while made:
+                    made.pop().close()
 
     def create_srq(
         self, pd: ProtectionDomain | None = None, *, max_wr: int = 256, max_sge: int = 1

@@ -1,22 +1,29 @@
 """librdmacm's ids, and the one event channel that they share. All of it needs `service.lock`.
 
 Events are copied and acknowledged at once, because librdmacm makes `rdma_destroy_id` wait for them.
+A call that may sleep runs on another thread, and the kernel would make every other call on that id
+wait for it. So until it has returned, the id's events and later calls are put off, in their order.
 """
 
 import errno
+import functools
+import logging
 import os
-import threading
+import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rdmacm_core.errors import RdmaOSError
-from rdmacm_core.events import ConnParam, EventType, Option, PortSpace
+from rdmacm_core.events import ConnParam, Ece, EventType, Option, PortSpace
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import read_ah
 from rdmacm_core.kernel.library import failure, libraries
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.workers import Pool
 from rdmacm_core.verbs import QpState
+
+log = logging.getLogger("rdmacm.kernel")
 
 _EVENT_TYPES = {type.value: type for type in EventType}
 _WITH_PARAM = (
@@ -37,9 +44,13 @@ _OPTIONS = {
 _PRIMARY_PATH = lib.IBV_PATH_FLAG_GMP | lib.IBV_PATH_FLAG_PRIMARY | lib.IBV_PATH_FLAG_BIDIRECTIONAL
 _EVENTS_PER_TURN = 32
 
-# An iWARP connect, and destroying an id that connects, last as long as the peer likes. They get a
-# pool of their own, so that silent peers cannot use up the library's workers.
-_slow_calls = Pool("rdmacm-kernel", 256)
+# Each kind of slow call has threads of its own, so that one kind cannot hold up another.
+PEER_CALLS = Pool("rdmacm-kernel", 256)
+"""For what lasts as long as a peer likes: iWARP's connect and accept, and ending a connect."""
+ROUTE_CALLS = Pool("rdmacm-routes", 4)
+"""librdmacm first asks ibacm, if that runs, and waits for its answer."""
+FIRMWARE_CALLS = Pool("rdmacm-firmware", 4)
+"""Each change of a QP's state is a command to the adapter."""
 
 
 class CmEvent(NamedTuple):
@@ -83,7 +94,7 @@ class _Channel:
             finally:
                 self.cm.rdma_ack_cm_event(native)
             if event and raw and raw.on_event:
-                raw.on_event(event)
+                raw.when_idle(functools.partial(raw.deliver, event))
             elif event and event.child:
                 event.child.close()
 
@@ -104,12 +115,20 @@ class _Channel:
             depths = conn.responder_resources, conn.initiator_depth
             retries = conn.retry_count, conn.rnr_retry_count
             flags = bool(conn.flow_control), bool(conn.srq)
-            param = ConnParam(data, *depths, *retries, *flags, conn.qp_num)
+            param = ConnParam(
+                data, *depths, *retries, *flags, conn.qp_num, ece=self._ece(native.id)
+            )
         elif type is EventType.ESTABLISHED:
             param = _datagram_param(native.param.ud, data)
         else:
             param = ConnParam(data)
         return CmEvent(type, native.status, param, child)
+
+    def _ece(self, id: Any) -> Ece | None:
+        native = ffi.new("struct ibv_ece *")
+        if self.cm.rdma_get_remote_ece:
+            self.cm.rdma_get_remote_ece(id, native)
+        return Ece(native.vendor_id, native.options) if native.vendor_id else None
 
 
 os.register_at_fork(after_in_child=lambda: setattr(_Channel, "current", None))
@@ -123,11 +142,15 @@ class RawId:
         self.on_event: Callable[[CmEvent], None] | None = None
         self._channel = channel
         self._cm = channel.cm
-        self._connect_returned: threading.Event | None = None
+        self.busy = False
+        """A call is under way on another thread."""
+        self._put_off: deque[Callable[[], object]] = deque()
         channel.ids[pointer] = self
 
     @classmethod
-    def create(cls, port_space: PortSpace, on_event: Callable[[CmEvent], None]) -> "RawId":
+    def create(
+        cls, port_space: PortSpace, on_event: Callable[[CmEvent], None] | None = None
+    ) -> "RawId":
         channel = _Channel.current = _Channel.current or _Channel()
         slot = ffi.new("struct rdma_cm_id **")
         if channel.cm.rdma_create_id(channel.pointer, slot, ffi.NULL, port_space):
@@ -162,6 +185,58 @@ class RawId:
     def path_mtu(self) -> int:
         route = self.pointer.route
         return int(route.path_rec.mtu) if route.num_paths else 0
+
+    @property
+    def path(self) -> dict[str, Any]:
+        """The resolved route, as the fields of a path record."""
+        path = self.pointer.route.path_rec
+        plain = "mtu", "rate", "sl", "hop_limit", "traffic_class"
+        return {
+            "dgid": bytes(path.dgid.raw),
+            "sgid": bytes(path.sgid.raw),
+            "packet_life": path.packet_life_time,
+            "flow_label": socket.ntohl(path.flow_label),
+            **{name: socket.ntohs(getattr(path, name)) for name in ("dlid", "slid", "pkey")},
+            **{name: getattr(path, name) for name in plain},
+        }
+
+    def deliver(self, event: CmEvent) -> None:
+        if self.on_event:
+            self.on_event(event)
+
+    def when_idle(self, call: Callable[[], object]) -> None:
+        """Make the call now, or else after the one that is under way and those put off before."""
+        if self.busy:
+            self._put_off.append(call)
+        else:
+            call()
+
+    def in_background(
+        self, pool: Pool, work: Callable[[], object], done: Callable[[RdmaOSError | None], object]
+    ) -> None:
+        """Run `work` with no lock held, and then `done`, with the lock and with its error."""
+
+        def job() -> None:
+            error = None
+            try:
+                work()
+            except RdmaOSError as caught:
+                error = caught
+            finally:
+                with service.lock:
+                    self.busy = False
+                    self._put_off.appendleft(lambda: done(error))
+                    self._catch_up()
+
+        pool.submit(job)
+        self.busy = True
+
+    def _catch_up(self) -> None:
+        while self._put_off and not self.busy:
+            try:
+                self._put_off.popleft()()
+            except Exception:
+                log.exception("a call that was put off failed")
 
     def _call(self, step: str, function: Callable[..., int], *arguments: object) -> None:
         if function(self.pointer, *arguments):
@@ -207,28 +282,6 @@ class RawId:
     def connect(self, param: ConnParam) -> None:
         self._handshake("connect", self._cm.rdma_connect, param)
 
-    def connect_later(self, param: ConnParam, failed: Callable[[RdmaOSError], None]) -> None:
-        """Connect on a thread of its own. `failed` is called with the lock."""
-        returned = threading.Event()
-
-        def job() -> None:
-            try:
-                try:
-                    self.connect(param)
-                finally:
-                    returned.set()
-            except RdmaOSError as error:
-                with service.lock:
-                    failed(error)
-
-        _slow_calls.submit(job)
-        self._connect_returned = returned
-
-    @property
-    def in_connect(self) -> bool:
-        """The kernel would make any other call on the id wait."""
-        return self._connect_returned is not None and not self._connect_returned.is_set()
-
     def accept(self, param: ConnParam) -> None:
         self._handshake("accept", self._cm.rdma_accept, param)
 
@@ -248,6 +301,9 @@ class RawId:
             })  # fmt: skip
         except OverflowError:
             raise failure(f"{step} with QP number {param.qp_num}", errno.EINVAL) from None
+        if param.ece and self._cm.rdma_set_local_ece:
+            ece = ffi.new("struct ibv_ece *", list(param.ece))
+            self._call("offer ECE options", self._cm.rdma_set_local_ece, ece)
         self._call(step, function, native)
 
     def reject(self, data: bytes) -> None:
@@ -280,24 +336,27 @@ class RawId:
 
     def close(self) -> None:
         self.on_event = None
+        self.when_idle(self._destroy)
+
+    def _destroy(self) -> None:
         self._cm.rdma_destroy_id(self.pointer)
         self._forget()
 
-    def close_later(self, done: Callable[[], None]) -> None:
-        """Destroy the id on a thread of its own. `done` is called with the lock."""
+    def close_slowly(self, done: Callable[[], None]) -> None:
+        """Destroy an id whose connect has no outcome yet. `done` is called with the lock."""
 
-        def job() -> None:
-            if self._connect_returned:
-                self._connect_returned.wait()
-            self._cm.rdma_destroy_id(self.pointer)
-            with service.lock:
-                self._forget()
-                done()
+        def destroyed(_: RdmaOSError | None) -> None:
+            self._forget()
+            done()
+
+        def start() -> None:
+            # Once it is destroyed, a new id may get its address before we have the lock again.
+            self._channel.ids[self] = self._channel.ids.pop(self.pointer)
+            destroy = functools.partial(self._cm.rdma_destroy_id, self.pointer)
+            self.in_background(PEER_CALLS, destroy, destroyed)
 
         self.on_event = None
-        # Once it is destroyed, a new id may get its address before we have the lock again.
-        self._channel.ids[self] = self._channel.ids.pop(self.pointer)
-        _slow_calls.submit(job)
+        self.when_idle(start)
 
     def _forget(self) -> None:
         del self._channel.ids[self if self in self._channel.ids else self.pointer]

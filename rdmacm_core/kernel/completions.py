@@ -6,9 +6,6 @@ import os
 import select
 import struct
 import time
-from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
 from socket import ntohl
 from typing import TYPE_CHECKING, Any
 
@@ -16,16 +13,16 @@ from rdmacm_core.errors import InvalidArgument, RdmaOSError
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.handles import Handle, Owner
 from rdmacm_core.kernel.library import check_range, failure, pinning_failure
-from rdmacm_core.verbs import Completion, CompletionQueue, QpState, WcOpcode, WcStatus
+from rdmacm_core.verbs import Completion, CompletionQueue, WcOpcode, WcStatus
 
 if TYPE_CHECKING:
     from rdmacm_core.kernel.device import KernelDevice
 
 WC = struct.Struct("=QII4x5IHHB3x")  # struct ibv_wc
-_BATCH = 64
+_BATCH = lib.KERNEL_BATCH
 _STATUSES = {status.value: status for status in WcStatus}
 _OPCODES = {opcode.value: opcode for opcode in WcOpcode}
-_GRH, _WITH_IMM = lib.IBV_WC_GRH, lib.IBV_WC_WITH_IMM
+_GRH, _WITH_IMM, _WITH_INV = lib.IBV_WC_GRH, lib.IBV_WC_WITH_IMM, lib.IBV_WC_WITH_INV
 # A signal that lands on another thread does not end our sleep, so look up now and then.
 _LONGEST_SLEEP = 0.5
 
@@ -37,14 +34,11 @@ _spare_batches: list[tuple[Any, Any]] = []
 class KernelCompletionQueue(Owner, CompletionQueue):
     """One `poll` returns at most 64 completions."""
 
-    outlived_a_qp = False
-    """If so, a completion's QP number may by now be another QP's."""
     _bell = -1
 
     def __init__(self, device: "KernelDevice", depth: int) -> None:
         check_range("a completion queue's depth", depth, 1, device.attr.max_cqe, device.name)
         verbs = device.verbs
-        self._flushed: deque[Completion] = deque()
         self._epoll: select.epoll | None = None
         self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs})
         if not (channel := verbs.ibv_create_comp_channel(device.context)):
@@ -53,7 +47,8 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         events = Handle(device, "completion channel", channel, verbs.ibv_destroy_comp_channel, ())
         try:
             os.set_blocking(channel.fd, False)
-            native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, 0)
+            vector = device.next_vector()
+            native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, vector)
             if not native.cq:
                 raise pinning_failure(f"create a completion queue of {depth} on {device.name}")
             self.handle = Handle(
@@ -65,6 +60,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         self._bell = native.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         lib.kernel_attach(ffi.addressof(native, "guard"))
         self.handle.on_close = functools.partial(lib.kernel_cq_detach, native)
+        device.events.know(self)
 
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
         return self._take(max_entries, timeout is None or timeout > 0, timeout)
@@ -92,17 +88,19 @@ class KernelCompletionQueue(Owner, CompletionQueue):
             view[: count * 48]
         ):
             if status:
-                found.append(self._failed(wr_id, status, qp_num))
+                known = _STATUSES.get(status, WcStatus.GENERAL_ERR)
+                found.append(Completion(wr_id, known, WcOpcode.SEND, 0, qp_num))
                 continue
-            imm = ntohl(imm) if flags & _WITH_IMM else None
             # fmt: off
             found.append(_new(Completion, (
-                wr_id, _STATUSES[0], _OPCODES[opcode], size, qp_num, imm, src, slid, sl, pkey,
-                flags & _GRH != 0,
+                wr_id, _STATUSES[0], _OPCODES[opcode], size, qp_num,
+                ntohl(imm) if flags & _WITH_IMM else None, src, slid, sl, pkey, flags & _GRH != 0,
             )))
             # fmt: on
+            if flags & _WITH_INV:
+                found[-1] = found[-1].with_invalidated_rkey(imm)
         _spare_batches.append(batch)
-        return self._take_flushed(most) if self._flushed and not found else found
+        return found
 
     def _sleep(self, out: Any, most: int, timeout: float | None) -> int:
         remaining = _LONGEST_SLEEP if timeout is None else timeout
@@ -111,35 +109,13 @@ class KernelCompletionQueue(Owner, CompletionQueue):
             count = lib.kernel_cq_sleep(self._native, out, most, min(remaining, _LONGEST_SLEEP))
             if count > 0:
                 return count
-            if -count in (errno.EINTR, errno.EAGAIN) or (count and self._closed):
+            if count == -errno.EINTR or (count and self._closed):
                 break
             if count:
                 raise self._failure(count)
             if timeout is not None:
                 remaining = deadline - time.monotonic()
         return 0
-
-    def _failed(self, wr_id: int, code: int, qp_num: int) -> Completion:
-        status = _STATUSES.get(code, WcStatus.GENERAL_ERR)
-        qp = self.handle.device.queue_pairs.get(qp_num)
-        if qp and self in qp.init[:2]:
-            with suppress(RdmaOSError):  # It may be closed.
-                if not self.outlived_a_qp or qp.state is QpState.ERR:
-                    qp.note_failure(status)
-        return Completion(wr_id, status, WcOpcode.SEND, 0, qp_num)
-
-    def flush(self, wr_ids: Iterable[int], qp_num: int) -> None:
-        """Complete requests that the provider would lose. They follow all that it holds."""
-        flushed = WcStatus.WR_FLUSH_ERR, WcOpcode.SEND, 0, qp_num
-        with self.handle.device.lock:
-            self._flushed.extend(Completion(wr_id, *flushed) for wr_id in wr_ids)
-            lib.kernel_cq_set_backlog(self._native, bool(self._flushed))
-
-    def _take_flushed(self, most: int) -> list[Completion]:
-        with self.handle.device.lock:
-            found = [self._flushed.popleft() for _ in range(min(most, len(self._flushed)))]
-            lib.kernel_cq_set_backlog(self._native, bool(self._flushed))
-        return found
 
     def wake(self) -> None:
         lib.kernel_cq_wake(self._native)
@@ -154,10 +130,17 @@ class KernelCompletionQueue(Owner, CompletionQueue):
                 self._epoll.register(self._bell, select.EPOLLIN)
                 if not self.handle.closed:
                     self._epoll.register(self._native.channel.fd, select.EPOLLIN)
+                self._native.doorbell = self._epoll.fileno()
             return self._epoll.fileno()
 
     def arm(self) -> None:
         if result := lib.kernel_cq_arm(self._native):
+            raise self._failure(result)
+
+    def arm_solicited(self) -> None:
+        device = self.handle.device
+        device.capabilities.require("solicited_events", device.name)
+        if result := lib.kernel_cq_arm_solicited(self._native):
             raise self._failure(result)
 
     def _failure(self, result: int) -> RdmaOSError:

@@ -1,9 +1,11 @@
 """An open adapter: its limits, its objects, and letting go of it when it is removed."""
 
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +14,17 @@ from rdmacm_core.events import EventType, PortSpace
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.channel import CmEvent, RawId
 from rdmacm_core.kernel.completions import KernelCompletionQueue
+from rdmacm_core.kernel.events import DeviceEvents
 from rdmacm_core.kernel.handles import Handle
 from rdmacm_core.kernel.library import failure, libraries
 from rdmacm_core.kernel.memory import KernelDomain
+from rdmacm_core.kernel.providers import provider_of
 from rdmacm_core.kernel.queues import KernelQueuePair
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.runtime.workers import LINGER
 from rdmacm_core.verbs import Capabilities, Device
 
-_SIW_VENDOR = 0x626D74
+_TYPE_2_WINDOWS = lib.IBV_DEVICE_MEM_WINDOW_TYPE_2A | lib.IBV_DEVICE_MEM_WINDOW_TYPE_2B
 _DEEPEST_READS = 254  # To librdmacm, 255 means "the most".
 
 _devices: dict[tuple[Any, str], "KernelDevice"] = {}
@@ -40,13 +44,24 @@ def capabilities_of(most: Capabilities, attr: Any, port_attr: Any) -> Capabiliti
     """What a transport can do at most, cut down to what one device reports."""
     read_depth = min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, _DEEPEST_READS)
     max_sge = min(attr.max_sge, lib.KERNEL_MAX_SGE)
+    provider, libs = provider_of(attr.vendor_id), libraries()
+    windows = provider.memory_windows and bool(attr.device_cap_flags & _TYPE_2_WINDOWS)
     return replace(
         most,
         read=most.read and read_depth > 0,
         atomics=most.atomics and attr.atomic_cap != lib.IBV_ATOMIC_NONE,
         shared_receive_queues=most.shared_receive_queues and attr.max_srq > 0,
-        datagrams=most.datagrams and attr.max_ah > 0,
+        datagrams=most.datagrams and provider.datagrams and attr.max_ah > 0,
         multicast=most.multicast and attr.max_mcast_grp > 0,
+        ipv6=most.ipv6 and provider.ipv6,
+        ece=most.ece and bool(libs.cm.rdma_set_local_ece),
+        send_with_invalidate=most.send_with_invalidate and provider.send_with_invalidate,
+        memory_windows=most.memory_windows and windows,
+        solicited_events=most.solicited_events and provider.solicited_events,
+        unreliable_connections=most.unreliable_connections and provider.unreliable_connections,
+        reports_read_depths=provider.reports_read_depths,
+        relaxed_ordering=bool(libs.verbs.ibv_reg_mr_iova2) and not provider.emulated,
+        device_memory=bool(libs.verbs.ibv_reg_dmabuf_mr) and provider.device_memory,
         max_read_depth=read_depth,
         max_sge=max_sge,
         max_read_sge=min(max(attr.max_sge_rd, 1), max_sge),
@@ -76,9 +91,8 @@ class KernelDevice(Device):
         self.attr, port_attr = query(self.verbs, self.context, raw.pointer.port_num)
         self.capabilities = capabilities_of(most, self.attr, port_attr)
         self.iwarp = iwarp
-        self.siw = iwarp and self.attr.vendor_id == _SIW_VENDOR
-        self.inline_size: int | None = None
-        """Verbs has no query for it, so the first QP that needs it finds out."""
+        self.provider = provider_of(self.attr.vendor_id)
+        self.events = DeviceEvents(self)
         self.removed = False
         self.lock = threading.RLock()
         self.handles: dict[Handle, None] = {}
@@ -88,20 +102,39 @@ class KernelDevice(Device):
         self._anchor: RawId | None = None
         self._anchor_address = b""
         self._linger: Timer | None = None
+        self._vectors = itertools.count(os.getpid())  # So that processes spread out too.
 
     @property
     def inherited(self) -> bool:
         return self._generation != service.generation
 
     def alloc_pd(self) -> KernelDomain:
-        with service.lock:
-            self._hold()
+        with self._in_use():
             return KernelDomain(self)
 
     def create_cq(self, depth: int = 256) -> KernelCompletionQueue:
+        with self._in_use():
+            return KernelCompletionQueue(self, depth)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Keep the context valid for a call that is too slow to make under the lock."""
+
+        def on_removal() -> None:
+            """The new handle finds that out by itself."""
+
         with service.lock:
             self._hold()
-            return KernelCompletionQueue(self, depth)
+            self._users[on_removal] = None
+        try:
+            yield
+        finally:
+            with service.lock:
+                self.remove_user(on_removal)
+
+    def next_vector(self) -> int:
+        """The interrupt for a new completion queue. They take turns, and so do their cores."""
+        return next(self._vectors) % max(int(self.context.num_comp_vectors), 1)
 
     def active_mtu(self, port: int) -> int:
         attr = ffi.new("struct ibv_port_attr *")
@@ -134,6 +167,7 @@ class KernelDevice(Device):
             self.removed = True
             handles = list(self.handles)
         _devices.pop((self.context, self.name), None)
+        self.events.stop()
         for on_removal in list(self._users):
             on_removal()
         for handle in reversed(handles):
@@ -155,6 +189,7 @@ class KernelDevice(Device):
                 anchor.close()
                 raise DeviceRemoved(f"device {self.name} is gone: {error}") from error
             self._anchor = anchor
+            self.events.start()
             self._look_later()
 
     def _on_anchor_event(self, event: CmEvent) -> None:
@@ -169,6 +204,7 @@ class KernelDevice(Device):
         self._linger = None
         if self._anchor is None or self._users or self.handles:
             return
+        self.events.stop()
         if self.removed:
             # librdmacm closes a dead device only when it next lists devices, and never the last
             # one. Replace its descriptors, which it may still close, and the kernel can go on.

@@ -15,6 +15,11 @@ MEMLOCK_REMEDY = (
     "unit, or docker's --ulimit memlock=-1"
 )
 _KERNEL_ENOTSUPP = 524  # The kernel's own code, which leaks out now and then.
+_NEWER = (
+    *("ibv_reg_mr_iova2", "ibv_reg_dmabuf_mr", "ibv_is_fork_initialized"),
+    *("ibv_query_ece", "ibv_set_ece", "rdma_set_local_ece", "rdma_get_remote_ece"),
+)
+"""Functions that rdma-core gained from release 28 on, and that we can do without."""
 
 _first_user: dict[str, int] = {}
 
@@ -48,7 +53,7 @@ def _load(table_type: str, file: str) -> Any:
     table = ffi.new(table_type)
     for name, field in ffi.typeof(table_type).item.fields:
         function = lib.dlsym(library, name.encode())
-        if not function:
+        if not function and name not in _NEWER:
             raise RdmaOSError(f"{file} is too old: it lacks {name}", errno.ELIBACC)
         setattr(table, name, ffi.cast(field.type, function))
     return table

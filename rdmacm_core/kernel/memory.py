@@ -1,13 +1,17 @@
-"""Protection domains, regions and address handles on a kernel device."""
+"""Protection domains, regions, windows and address handles on a kernel device."""
 
+import functools
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from rdmacm_core.errors import InvalidArgument
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import read_ah, write_ah
 from rdmacm_core.kernel.handles import Handle, Owner
 from rdmacm_core.kernel.library import failure, pinning_failure
+from rdmacm_core.kernel.pages import own_pages, warn_if_children_would_crash
 from rdmacm_core.kernel.queues import KernelQueuePair, KernelSharedQueue
 from rdmacm_core.verbs import (
     GRH_SIZE,
@@ -17,52 +21,109 @@ from rdmacm_core.verbs import (
     BufferLike,
     Completion,
     MemoryRegion,
+    MemoryWindow,
     ProtectionDomain,
     QpInit,
     as_bytes,
 )
 from rdmacm_core.verbs.buffers import address_of
+from rdmacm_core.verbs.device_memory import DeviceMemory
 
 if TYPE_CHECKING:
     from rdmacm_core.kernel.device import KernelDevice
 
-_LOCAL_WRITE = int(Access.LOCAL_WRITE)
-_REMOTE_WRITE = int(Access.REMOTE_WRITE)
+_LOCAL_WRITE, _REMOTE_WRITE = int(Access.LOCAL_WRITE), int(Access.REMOTE_WRITE)
+_REMOTE = int(Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_RELAXED = int(Access.RELAXED_ORDERING)
+
+Pinned = tuple[Handle, int, int]
+"""A registration's handle, lkey and rkey."""
+
+
+def registrations_for(device: "KernelDevice", access: int, sink: bool) -> tuple[int | None, int]:
+    """The flags for the key that peers get, if that is a key of its own, and for the local key.
+
+    iWARP delivers a READ's data as a write, so on an adapter a `sink` must allow remote writes.
+    Such a key is never exported: peers get another, or none.
+    """
+    needs_sink = sink and device.iwarp and not device.provider.emulated
+    if not needs_sink or not access & _LOCAL_WRITE or access & _REMOTE_WRITE:
+        return None, access
+    if not access & _REMOTE:
+        return None, access | _REMOTE_WRITE
+    return access, access & _RELAXED | _LOCAL_WRITE | _REMOTE_WRITE
 
 
 class KernelRegion(MemoryRegion):
     """Dropping it does not close it, since an `Sge` of it may be posted. Its domain does."""
 
-    def __init__(self, pd: "KernelDomain", view: memoryview, access: Access) -> None:
+    def __init__(
+        self,
+        pd: "KernelDomain",
+        view: memoryview,
+        access: Access,
+        pin: Callable[[int], Pinned],
+        sink: bool,
+    ) -> None:
         super().__init__(view, access)
         self._pd = pd
-        flags, device = int(access), pd.device
-        if not view:
-            # Verbs cannot register nothing. These keys open no byte to a peer.
-            view, flags = memoryview(bytearray(1)), 0
-        # iWARP delivers a READ's data as a write, and adapters want the sink to allow that. Such a
-        # key must never be exported, so the one that is exported is another, or none.
-        needs_sink = (
-            device.iwarp and not device.siw and flags & _LOCAL_WRITE and not flags & _REMOTE_WRITE
-        )
-        if needs_sink and flags == _LOCAL_WRITE:
-            self._handle, self.lkey, _ = pd.pin(view, flags | _REMOTE_WRITE)
-            self.rkey = 0
-        else:
-            self._handle, self.lkey, self.rkey = pd.pin(view, flags)
-        pd.regions[self._handle] = weakref.ref(self)
-        if needs_sink and flags != _LOCAL_WRITE:
+        self.windows = weakref.WeakSet[KernelWindow]()
+        """Those that were last bound to it. Verbs cannot deregister it while one is bound."""
+        exported, local = registrations_for(pd.device, int(access), sink)
+        self.handle, self.lkey, self.rkey = pin(local if exported is None else exported)
+        pd.regions[self.handle] = weakref.ref(self)
+        if exported is not None:
             try:
-                sink, self.lkey, _ = pd.pin(view, _LOCAL_WRITE | _REMOTE_WRITE)
-                self._handle.adopt(sink)
+                second, self.lkey, _ = pin(local)
+                self.handle.adopt(second)
             except BaseException:
                 self.close()
                 raise
+        elif local != access:
+            self.rkey = 0
 
     def close(self) -> None:
-        self._handle.close()
-        self._pd.regions.pop(self._handle, None)
+        for window in list(self.windows):
+            window.revoke()
+        self.handle.close()
+        self._pd.regions.pop(self.handle, None)
         super().close()
+
+
+class KernelWindow(Owner, MemoryWindow):
+    pd: "KernelDomain"
+
+    def __init__(self, pd: "KernelDomain") -> None:
+        self.pd = pd
+        self._region: KernelRegion | None = None
+        self._allocate()
+
+    def _allocate(self) -> None:
+        device = self.pd.device
+        with self.pd.handle as domain:
+            if not (mw := device.context.ops.alloc_mw(domain, lib.IBV_MW_TYPE_2)):
+                raise failure(f"allocate a memory window on {device.name}")
+            self.rkey = mw.rkey
+            destroy = device.context.ops.dealloc_mw
+            self.handle = Handle(device, "memory window", mw, destroy, (self.pd.handle,))
+        self.pd.windows.add(self)
+
+    def revoke(self) -> None:
+        """Take the key back with no queue pair's help. The next bind allocates a new window."""
+        self.handle.close()
+
+    @contextmanager
+    def binding(self, region: KernelRegion) -> Iterator[tuple[Any, int, Any]]:
+        """The window, its next key and the region, for a block that posts the bind."""
+        if self.handle.closed and not self._closed:
+            self._allocate()
+        rkey = self._next_rkey()
+        with self.handle as mw, region.handle as mr:
+            yield mw, rkey, mr
+        if self._region:
+            self._region.windows.discard(self)
+        region.windows.add(self)
+        self.rkey, self._region = rkey, region
 
 
 class KernelAddressHandle(Owner, AddressHandle):
@@ -83,30 +144,73 @@ class KernelDomain(Owner, ProtectionDomain):
     def __init__(self, device: "KernelDevice") -> None:
         self.device = device
         self.regions: dict[Handle, weakref.ref[KernelRegion]] = {}
+        self.windows = weakref.WeakSet[KernelWindow]()
         if not (pd := device.verbs.ibv_alloc_pd(device.context)):
             raise failure(f"allocate a protection domain on {device.name}")
         self.handle = Handle(device, "protection domain", pd, device.verbs.ibv_dealloc_pd, ())
 
     def close(self) -> None:
         super().close()
+        for window in list(self.windows):
+            window.close()
         for handle, reference in self.regions.copy().items():
             (handle if (region := reference()) is None else region).close()
         self.regions.clear()
 
     def register_view(self, view: memoryview, access: Access) -> KernelRegion:
-        return KernelRegion(self, view, access)
+        return self._register(view, access, sink=False)
 
-    def pin(self, view: memoryview, flags: int) -> tuple[Handle, int, int]:
-        """Register a buffer, and return its handle, lkey and rkey."""
+    def _register_for_user(self, view: memoryview, access: Access) -> KernelRegion:
+        return self._register(view, access, sink=True)
+
+    def _register(self, view: memoryview, access: Access, sink: bool) -> KernelRegion:
+        if not view:
+            # Verbs cannot register nothing. These keys open no byte to a peer.
+            return KernelRegion(self, view, access, lambda _: self.pin(own_pages(1), 0), False)
+        warn_if_children_would_crash(self.device.verbs, view)
+        return KernelRegion(self, view, access, functools.partial(self.pin, view), sink)
+
+    def pin(self, view: memoryview, flags: int) -> Pinned:
+        """Register a buffer with exactly these flags."""
         device = self.device
         with self.handle as pd:
             memory = ffi.cast("void *", address_of(view))
             if not (mr := device.verbs.ibv_reg_mr(pd, memory, len(view), flags)):
                 raise pinning_failure(f"register {len(view)} bytes on {device.name}")
-            keys = mr.lkey, mr.rkey
-            handle = Handle(device, "region", mr, device.verbs.ibv_dereg_mr, (self.handle,))
-            handle.keep = view[:]  # Our own, which the caller cannot release.
+            return self._own(mr, view[:])  # A view of our own, which the caller cannot release.
+
+    def _register_device_memory(self, memory: DeviceMemory, access: Access) -> KernelRegion:
+        device = self.device
+
+        def pin(flags: int) -> Pinned:
+            with self.handle as pd:
+                place = memory.offset, memory.length, memory.address, memory.fd
+                if not (mr := device.verbs.ibv_reg_dmabuf_mr(pd, *place, flags)):
+                    raise failure(f"register {memory.length} bytes of a dma-buf on {device.name}")
+                return self._own(mr, memory.owner)
+
+        region = KernelRegion(self, memoryview(b""), access, pin, True)
+        region.address, region.length = memory.address, memory.length
+        return region
+
+    def _own(self, mr: Any, memory: object) -> Pinned:
+        keys = mr.lkey, mr.rkey
+        handle = Handle(self.device, "region", mr, self.device.verbs.ibv_dereg_mr, (self.handle,))
+        handle.keep = memory
         return handle, *keys
+
+    def alloc_window(self) -> KernelWindow:
+        self.device.capabilities.require("memory_windows", self.device.name)
+        return KernelWindow(self)
+
+    def binding(
+        self, window: MemoryWindow, region: MemoryRegion
+    ) -> AbstractContextManager[tuple[Any, int, Any]]:
+        """`KernelWindow.binding`, once both are known to be this domain's."""
+        if not (isinstance(region, KernelRegion) and region._pd is self):
+            raise InvalidArgument("the region is from another protection domain")
+        assert isinstance(window, KernelWindow)
+        return window.binding(region)
 
     def create_qp(self, init: QpInit) -> KernelQueuePair:
         return KernelQueuePair(self, init)

@@ -2,21 +2,26 @@
 
 import errno
 import functools
-import mmap
+import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Unsupported
+from rdmacm_core.events import Ece
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import new_qp_attr
 from rdmacm_core.kernel.completions import KernelCompletionQueue
 from rdmacm_core.kernel.handles import Handle, Owner
 from rdmacm_core.kernel.library import check_range, failure, pinning_failure
+from rdmacm_core.kernel.pages import own_pages
 from rdmacm_core.verbs import (
+    Access,
     AhAttr,
     Capabilities,
     Destination,
+    MemoryRegion,
+    MemoryWindow,
     Opcode,
     QpAttr,
     QpAttrMask,
@@ -38,10 +43,14 @@ if TYPE_CHECKING:
     from rdmacm_core.kernel.memory import KernelDomain
 
 _LONGEST_INLINE = 64 * 1024
-_INLINE_SIZES = (220, 96, 64, 32, 0)  # Beyond the first, wide queue entries cost more than a copy.
-_SIGNALED, _FENCE = lib.IBV_SEND_SIGNALED, lib.IBV_SEND_FENCE
+_SMALLER_INLINE_SIZES = (96, 48, 0)
+_SIGNALED, _FENCE, _SOLICITED = lib.IBV_SEND_SIGNALED, lib.IBV_SEND_FENCE, lib.IBV_SEND_SOLICITED
 _STATE, _MAX_READS = int(QpAttrMask.STATE), int(QpAttrMask.MAX_QP_RD_ATOMIC)
 _READ_LIKE = 1 << Opcode.READ | 1 << Opcode.COMPARE_AND_SWAP | 1 << Opcode.FETCH_AND_ADD
+_ONLY_RELIABLE = int(
+    QpAttrMask.MAX_QP_RD_ATOMIC | QpAttrMask.MAX_DEST_RD_ATOMIC | QpAttrMask.MIN_RNR_TIMER
+    | QpAttrMask.TIMEOUT | QpAttrMask.RETRY_CNT | QpAttrMask.RNR_RETRY
+)  # fmt: skip
 _OUT_OF_RANGE = "a work request holds a number that is out of range"
 
 
@@ -53,6 +62,7 @@ class _Receiver(Owner, ReceiveQueue):
         lib.kernel_attach(ffi.addressof(native, "guard"))
         handle.on_close = functools.partial(lib.kernel_queue_detach, native)
         self.handle = handle
+        handle.device.events.know(self)
 
     def post_recv(self, *requests: RecvRequest) -> None:
         words: list[int] = []
@@ -65,7 +75,7 @@ class _Receiver(Owner, ReceiveQueue):
         except OverflowError:
             raise InvalidArgument(_OUT_OF_RANGE) from None
         if result:
-            self._not_plainly_posted(result, (request.wr_id for request in requests), False)
+            raise self._refusal(result, "receive")
 
     def post_recv_slots(self, first: Sge, count: int, wr_id: int) -> None:
         try:
@@ -73,33 +83,33 @@ class _Receiver(Owner, ReceiveQueue):
         except OverflowError:
             raise InvalidArgument(_OUT_OF_RANGE) from None
         if result:
-            self._not_plainly_posted(result, range(wr_id, wr_id + count), False)
+            raise self._refusal(result, "receive")
 
-    def _not_plainly_posted(self, result: int, wr_ids: Iterable[int], sending: bool) -> None:
-        name, queue = self.handle.device.name, "send" if sending else "receive"
+    def _refusal(self, result: int, queue: str) -> RdmaOSError:
+        name = self.handle.device.name
         match -result:
             case errno.EBADF | errno.ECHILD:
-                raise self.handle.unusable()
+                return self.handle.unusable()
             case errno.ENOMEM:
-                raise RdmaOSError(
+                return RdmaOSError(
                     f"the {queue} queue is full; poll completions first", errno.ENOMEM
                 )
             case errno.ENOTCONN:
-                raise InvalidState("cannot send before the queue pair is connected")
+                return InvalidState("cannot send before the queue pair is connected")
             case errno.EOPNOTSUPP:
-                raise Unsupported(
+                return Unsupported(
                     f"this queue pair of {name} lacks the opcode: see the device's capabilities, "
                     "and READ and atomics need an initiator_depth above 0"
                 )
             case errno.E2BIG:
-                raise InvalidArgument(f"a scatter list is longer than the {queue} queue allows")
+                return InvalidArgument(f"a scatter list is longer than the {queue} queue allows")
             case errno.ERANGE:
-                raise InvalidArgument(_OUT_OF_RANGE)
+                return InvalidArgument(_OUT_OF_RANGE)
             case errno.EMSGSIZE:
-                raise InvalidArgument(f"send_inline takes at most {self._native.slot_size} bytes")
+                return InvalidArgument(f"send_inline takes at most {self._native.slot_size} bytes")
             case errno.EDESTADDRREQ:
-                raise InvalidArgument("a datagram needs a destination, so use post_send")
-        raise failure(f"post to a {queue} queue of {name}", result)
+                return InvalidArgument("a datagram needs a destination, so use post_send")
+        return failure(f"post to a {queue} queue of {name}", result)
 
 
 class KernelSharedQueue(_Receiver, SharedReceiveQueue):
@@ -108,6 +118,7 @@ class KernelSharedQueue(_Receiver, SharedReceiveQueue):
         most_sges = min(device.attr.max_srq_sge, lib.KERNEL_MAX_SGE)
         check_range("max_wr", max_wr, 1, device.attr.max_srq_wr, device.name)
         check_range("max_sge", max_sge, 1, most_sges, device.name)
+        self._size = max_wr
         attr = ffi.new("struct ibv_srq_init_attr *", {"attr": [max_wr, max_sge]})
         with pd.handle as domain:
             if not (srq := device.verbs.ibv_create_srq(domain, attr)):
@@ -119,18 +130,31 @@ class KernelSharedQueue(_Receiver, SharedReceiveQueue):
                 ffi.new("struct kernel_queue *", fields),
             )
 
+    def arm_limit(self, limit: int) -> None:
+        device = self.handle.device
+        check_range("the limit", limit, 0, self._size, device.name)
+        attr = ffi.new("struct ibv_srq_attr *", {"srq_limit": limit})
+        with self.handle as srq:
+            if code := device.verbs.ibv_modify_srq(srq, attr, lib.IBV_SRQ_LIMIT):
+                raise failure("set the limit of a shared receive queue", code)
+
 
 class KernelQueuePair(_Receiver, QueuePair):
     """librdmacm never sees it: the id takes it through its states, as it would a foreign QP."""
+
+    pd: "KernelDomain"
 
     def __init__(self, pd: "KernelDomain", init: QpInit) -> None:
         device = pd.device
         _check(device, init)
         self.pd, self.init = pd, init
         self.port_num = 1
+        self.connecting: threading.Event | None = None
+        """While another thread is making the QP ready, the end of that. Senders wait for it."""
         self._failure = ""
         self._groups: set[AhAttr] = set()
         self._datagrams = init.qp_type == QpType.UD
+        self._opcodes = _opcodes(device.capabilities, init.qp_type)
         queues = [_ours(device, queue) for queue in (init.send_cq, init.recv_cq, init.srq) if queue]
         native = ffi.new("struct kernel_queue *")
         with ExitStack() as stack:
@@ -140,26 +164,57 @@ class KernelQueuePair(_Receiver, QueuePair):
             destroy = functools.partial(_destroy_qp, device.verbs, self._groups)
             parents = [pd.handle, *queues]
             self._attach(Handle(device, "queue pair", native.qp, destroy, parents), native)
-        native.context = device.context
-        native.datagrams = self._datagrams
-        native.loses_late_posts = device.siw
-        native.opcodes = self._opcodes = _opcodes(device.capabilities, self._datagrams)
+        try:
+            self._describe(capacity)
+            self._open_ledgers(capacity)
+            if init.max_inline_data > native.device_inline and not self._datagrams:
+                self._add_ring(pd, self._most_held(init.max_send_wr, capacity.max_send_wr) + 1)
+        except BaseException:
+            self.close()
+            raise
+        device.queue_pairs[self.qp_num] = self
+
+    def _describe(self, capacity: Any) -> None:
+        device, native, init = self.handle.device, self._native, self.init
+        native.verbs, native.context = device.verbs, device.context
+        native.datagrams, native.iwarp = self._datagrams, device.iwarp
+        native.flushes_itself = device.provider.flushes_itself
+        native.frees_early = device.provider.emulated
+        native.opcodes = self._opcodes
         native.max_send_sge, native.max_recv_sge = init.max_send_sge, init.max_recv_sge
         native.max_read_sge = min(init.max_send_sge, device.capabilities.max_read_sge)
-        native.device_inline = min(capacity.max_inline_data, device.inline_size or 0)
+        native.device_inline = min(capacity.max_inline_data, device.provider.max_inline)
         native.slot_size = init.max_inline_data
-        device.queue_pairs[self.qp_num] = self
-        if init.max_inline_data > native.device_inline and not self._datagrams:
-            try:
-                self._add_ring(pd, capacity.max_send_wr)
-            except BaseException:
-                self.close()
-                raise
 
-    def _add_ring(self, pd: "KernelDomain", depth: int) -> None:
-        # Providers round the depth up, not all say so, and siw frees an entry before it is sent.
-        slots = max(depth, 1 << self.init.max_send_wr.bit_length()) + 2
-        ring = memoryview(mmap.mmap(-1, slots * self.init.max_inline_data, mmap.MAP_PRIVATE))
+    def _most_held(self, asked: int, reported: int) -> int:
+        """How many requests can be in a work queue. On an adapter the ledger sees to that."""
+        if not self._native.frees_early:
+            return max(asked, 1)
+        # rxe and siw round the depth up, and siw frees an entry before it is sent.
+        return max(reported, 1 << asked.bit_length()) + 1
+
+    def _open_ledgers(self, capacity: Any) -> None:
+        native, init = self._native, self.init
+        for ledger, cq, held in (
+            (native.sends, init.send_cq, self._most_held(init.max_send_wr, capacity.max_send_wr)),
+            (
+                native.receives,
+                init.recv_cq,
+                self._most_held(init.max_recv_wr, capacity.max_recv_wr),
+            ),
+        ):
+            assert isinstance(cq, KernelCompletionQueue)
+            ledger.cq = cq._native
+            # Where the provider says when a queue is full, the ledger must not say so first.
+            ledger.limit = 2 * (held + lib.KERNEL_BATCH) if native.frees_early else held
+        if init.srq:
+            native.receives.cq.serves_srq = True
+            native.receives.cq = ffi.NULL
+        if result := lib.kernel_queue_open_ledgers(native):
+            raise failure("create a queue pair", result)
+
+    def _add_ring(self, pd: "KernelDomain", slots: int) -> None:
+        ring = own_pages(slots * self.init.max_inline_data)
         region, self._native.ring_lkey, _ = pd.pin(ring, 0)
         self._native.ring, self._native.slots = ffi.cast("char *", address_of(ring)), slots
         self.handle.adopt(region)
@@ -168,6 +223,8 @@ class KernelQueuePair(_Receiver, QueuePair):
     def state(self) -> QpState:
         attr, init = ffi.new("struct ibv_qp_attr *"), ffi.new("struct ibv_qp_init_attr *")
         with self.handle as qp:
+            if self.connecting:
+                self.connecting.wait()
             if self._native.phase == lib.KERNEL_FAILED:
                 return QpState.ERR
             if code := self.handle.device.verbs.ibv_query_qp(qp, attr, _STATE, init):
@@ -176,23 +233,35 @@ class KernelQueuePair(_Receiver, QueuePair):
 
     @property
     def failure(self) -> str:
-        return self._failure
+        if not (code := self._native.first_status):
+            return self._failure
+        status = WcStatus(code) if code <= max(WcStatus) else WcStatus.GENERAL_ERR
+        return f"a request completed with {status.name}"
 
     def post_send(self, *requests: SendRequest) -> None:
         words: list[int] = []
-        for opcode, sges, wr_id, signaled, target, key, imm, operand, swap, to, fence in requests:
+        for request in requests:
+            opcode, sges, wr_id, signaled, target, key, imm, operand, swap, to, fence = request
             if self._datagrams:
                 target, key, operand = self._destination(to)
             flags = (_SIGNALED if signaled else 0) | (_FENCE if fence else 0)
+            if type(request) is not SendRequest and getattr(request, "solicited", False):
+                flags |= _SOLICITED
             words += opcode, flags, wr_id, imm, target, key, operand, swap, len(sges)
             for address, length, lkey in sges:
                 words += address, length, lkey
         try:
-            result = lib.kernel_post_send(self._native, words, len(requests))
+            while result := lib.kernel_post_send(self._native, words, len(requests)):
+                self._wait_or_raise(result)
         except OverflowError:
             raise InvalidArgument(_OUT_OF_RANGE) from None
-        if result:
-            self._not_plainly_posted(result, (request.wr_id for request in requests), True)
+
+    def _wait_or_raise(self, result: int) -> None:
+        if result == -errno.ENOTCONN and self.connecting:
+            self.connecting.wait()
+            if self._native.phase != lib.KERNEL_UNCONNECTED:
+                return
+        raise self._refusal(result, "send")
 
     def _destination(self, destination: Destination | None) -> tuple[int, int, int]:
         if destination is None:
@@ -205,37 +274,40 @@ class KernelQueuePair(_Receiver, QueuePair):
     def send_inline(self, data: bytes, wr_id: int = 0, signaled: bool = False) -> None:
         if type(data) is not bytes:
             data = bytes(memoryview(data))
-        if result := lib.kernel_send_inline(self._native, data, len(data), wr_id, signaled):
-            self._not_plainly_posted(result, (wr_id,), True)
+        while result := lib.kernel_send_inline(self._native, data, len(data), wr_id, signaled):
+            self._wait_or_raise(result)
 
     def post_spans(
         self, opcode: Opcode, local: Sge, address: int, rkey: int, spans: memoryview, wr_id: int
     ) -> None:
-        count = len(spans) // 3
+        ends = local.address, local.lkey, address, rkey
         with ffi.from_buffer("int64_t[]", spans) as numbers:
-            result = lib.kernel_post_spans(
-                self._native,
-                opcode,
-                local.address,
-                local.lkey,
-                address,
-                rkey,
-                numbers,
-                count,
-                wr_id,
-            )
-        if result:
-            self._not_plainly_posted(result, [wr_id] * count, True)
+            while result := lib.kernel_post_spans(
+                self._native, opcode, *ends, numbers, len(spans) // 3, wr_id
+            ):
+                self._wait_or_raise(result)
 
-    def _not_plainly_posted(self, result: int, wr_ids: Iterable[int], sending: bool) -> None:
-        if result == lib.KERNEL_POSTED_LATE:
-            self.set_error()  # rxe flushes receives only on this transition.
-        elif result == -errno.ESHUTDOWN:
-            cq = self.init.send_cq if sending else self.init.recv_cq
-            assert isinstance(cq, KernelCompletionQueue)
-            cq.flush(wr_ids, self.qp_num)
-        else:
-            super()._not_plainly_posted(result, wr_ids, sending)
+    def _give_to_messenger(self) -> tuple[int, int, int, int, int]:
+        self.init.send_cq.fileno()
+        pointers = lib.kernel_verbs_table(), self._native, self._native.sends.cq
+        table, qp, cq = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)
+        return table, qp, cq, 0, self.init.max_inline_data
+
+    def _post_bind(
+        self,
+        window: MemoryWindow,
+        region: MemoryRegion,
+        address: int,
+        length: int,
+        access: Access,
+        wr_id: int,
+        signaled: bool,
+    ) -> None:
+        with self.pd.binding(window, region) as (mw, rkey, mr):
+            while result := lib.kernel_post_bind(
+                self._native, mw, rkey, mr, address, length, access, wr_id, signaled
+            ):
+                self._wait_or_raise(result)
 
     def post_recv(self, *requests: RecvRequest) -> None:
         if self.init.srq:
@@ -247,39 +319,61 @@ class KernelQueuePair(_Receiver, QueuePair):
 
     def apply(self, attr: Any, mask: int) -> None:
         """Modify the QP with a `struct ibv_qp_attr`."""
-        state, native = attr.qp_state, self._native
+        state = attr.qp_state
+        if mask & _STATE and state == QpState.ERR:
+            self.set_error()
+            return
+        if self.init.qp_type == QpType.UC:
+            mask &= ~_ONLY_RELIABLE
         with self.handle as qp:
             if code := self.handle.device.verbs.ibv_modify_qp(qp, attr, mask):
                 raise failure(f"move the queue pair to {QpState(state).name}", code)
         if state == QpState.INIT and attr.port_num:
             self.port_num = attr.port_num
         elif state == QpState.RTS:
-            self.start_sending(reads=not mask & _MAX_READS or attr.max_rd_atomic > 0)
-        elif mask & _STATE and state in (QpState.RESET, QpState.ERR):
-            native.phase = lib.KERNEL_FAILED if state else lib.KERNEL_UNCONNECTED
+            if self._native.phase == lib.KERNEL_UNCONNECTED:
+                self.allow_reads(not mask & _MAX_READS or attr.max_rd_atomic > 0)
+            self.start_sending()
+        elif mask & _STATE and state == QpState.RESET:
+            lib.kernel_queue_reset(self._native)
+            self._failure = ""
 
-    def start_sending(self, reads: bool) -> None:
-        if self._native.phase == lib.KERNEL_UNCONNECTED:
-            # With no read depth, the device would take a READ and never complete it.
-            self._native.opcodes = self._opcodes if reads else self._opcodes & ~_READ_LIKE
-            self._native.phase = lib.KERNEL_READY
+    def allow_reads(self, reads: bool) -> None:
+        """With no read depth, the device would take a READ and never complete it."""
+        self._native.opcodes = self._opcodes if reads else self._opcodes & ~_READ_LIKE
+
+    def start_sending(self) -> None:
+        lib.kernel_queue_start(self._native)
 
     def set_error(self) -> None:
-        self.apply(ffi.new("struct ibv_qp_attr *", [QpState.ERR]), _STATE)
+        if (result := lib.kernel_queue_fail(self._native)) in (-errno.EBADF, -errno.ECHILD):
+            raise self.handle.unusable()
+        if result:
+            raise failure("move the queue pair to ERR", result)
 
-    def note_failure(self, status: WcStatus) -> None:
-        if status is not WcStatus.WR_FLUSH_ERR and not self._failure:
-            self._failure = f"a request completed with {status.name}"
-        if not self._datagrams and self._native.phase != lib.KERNEL_FAILED:
-            self._native.phase = lib.KERNEL_FAILED
-            if self.handle.device.siw:  # It can fail a request and leave the other queue unflushed.
-                self.set_error()
+    def fail(self, why: str, *, completions_lost: bool = False) -> None:
+        """The device has failed the QP. Flush it, whether the provider would or not."""
+        self._failure = self._failure or why
+        if completions_lost:
+            self._native.flushes_itself = False
+        lib.kernel_queue_fail(self._native)
 
-    def close(self) -> None:
-        for cq in self.init.send_cq, self.init.recv_cq:
-            assert isinstance(cq, KernelCompletionQueue)
-            cq.outlived_a_qp = True
-        super().close()
+    def query_ece(self) -> Ece | None:
+        """The options that the QP offers, or has agreed to. Most devices have none."""
+        verbs, native = self.handle.device.verbs, ffi.new("struct ibv_ece *")
+        with self.handle as qp:
+            if not verbs.ibv_query_ece or verbs.ibv_query_ece(qp, native) or not native.vendor_id:
+                return None
+        return Ece(native.vendor_id, native.options)
+
+    def agree_to_ece(self, theirs: Ece | None) -> None:
+        """Keep the options that the peer has too. One of another make, or with no ECE, has none."""
+        if ours := self.query_ece():
+            options = theirs.options if theirs and theirs.vendor_id == ours.vendor_id else 0
+            native = ffi.new("struct ibv_ece *", [ours.vendor_id, options])
+            with self.handle as qp:
+                if code := self.handle.device.verbs.ibv_set_ece(qp, native):
+                    raise failure("set the queue pair's ECE options", code)
 
     def attach(self, group: AhAttr) -> None:
         with self.handle as qp:
@@ -314,8 +408,10 @@ def _check(device: "KernelDevice", init: QpInit) -> None:
     limits, name = device.capabilities, device.name
     if init.qp_type == QpType.UD:
         limits.require("datagrams", name)
+    elif init.qp_type == QpType.UC:
+        limits.require("unreliable_connections", name)
     elif init.qp_type != QpType.RC:
-        raise Unsupported(f"the kernel backend has RC and UD queue pairs, not {init.qp_type!r}")
+        raise Unsupported(f"the kernel backend has RC, UC and UD queue pairs, not {init.qp_type!r}")
     check_range("max_send_wr", init.max_send_wr, 0, limits.max_queue_depth, name)
     check_range("max_recv_wr", init.max_recv_wr, 0, limits.max_queue_depth, name)
     check_range("max_send_sge", init.max_send_sge, 0, limits.max_sge, name)
@@ -326,27 +422,28 @@ def _check(device: "KernelDevice", init: QpInit) -> None:
 def _create_qp(
     device: "KernelDevice", init: QpInit, pd: Any, send_cq: Any, recv_cq: Any, srq: Any = ffi.NULL
 ) -> tuple[Any, Any]:
-    """The QP and its real capacities, with as much inline room as the device will give."""
-    known = device.inline_size
+    """The QP and its real capacities. Inline room widens each entry, so a deep queue gets less."""
+    wanted = min(init.max_inline_data, device.provider.max_inline)
     depths = [max(number, 1) for number in init[3:7]]
-    for inline in _INLINE_SIZES if known is None else (known,):
+    for inline in wanted, *(size for size in _SMALLER_INLINE_SIZES if size < wanted):
         fields = [ffi.NULL, send_cq, recv_cq, srq, [*depths, inline], init.qp_type]
         attr = ffi.new("struct ibv_qp_init_attr *", fields)
         if qp := device.verbs.ibv_create_qp(pd, attr):
-            device.inline_size = inline
             return qp, ffi.new("struct ibv_qp_cap *", attr.cap)
     raise pinning_failure(f"create a queue pair of depth {init.max_send_wr} on {device.name}")
 
 
-def _opcodes(capabilities: Capabilities, datagrams: bool) -> int:
-    immediate = capabilities.immediate_data
-    allowed = {Opcode.SEND: True, Opcode.SEND_WITH_IMM: immediate}
-    if not datagrams:
-        allowed |= {
-            Opcode.WRITE: capabilities.write,
-            Opcode.WRITE_WITH_IMM: immediate,
-            Opcode.READ: capabilities.read,
-            Opcode.COMPARE_AND_SWAP: capabilities.atomics,
-            Opcode.FETCH_AND_ADD: capabilities.atomics,
-        }
+def _opcodes(capabilities: Capabilities, qp_type: QpType) -> int:
+    connected, reliable = qp_type != QpType.UD, qp_type == QpType.RC
+    allowed = {
+        Opcode.SEND: True,
+        Opcode.SEND_WITH_IMM: capabilities.immediate_data,
+        Opcode.WRITE: connected and capabilities.write,
+        Opcode.WRITE_WITH_IMM: connected and capabilities.immediate_data,
+        Opcode.LOCAL_INV: connected and capabilities.memory_windows,
+        Opcode.READ: reliable and capabilities.read,
+        Opcode.COMPARE_AND_SWAP: reliable and capabilities.atomics,
+        Opcode.FETCH_AND_ADD: reliable and capabilities.atomics,
+        Opcode.SEND_WITH_INV: reliable and capabilities.send_with_invalidate,
+    }
     return sum(1 << opcode for opcode, present in allowed.items() if present)

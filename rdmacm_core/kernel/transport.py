@@ -47,6 +47,7 @@ class KernelTransport(Transport):
         return True
 
     def to_sockaddr(self, address: Address, port_space: PortSpace, settings: Any) -> bytes:
+        """Return the address as the `struct sockaddr` that librdmacm takes."""
         family = struct.pack("=H", address.family)
         port = struct.pack("!H", address.port)
         if address.family == socket.AF_INET:
@@ -54,6 +55,7 @@ class KernelTransport(Transport):
         return family + port + bytes(4) + address.packed + struct.pack("=I", address.sockaddr[3])
 
     def from_sockaddr(self, sockaddr: bytes) -> Address:
+        """Return the address in one of librdmacm's `struct sockaddr`."""
         port = int.from_bytes(sockaddr[2:4])
         if struct.unpack_from("=H", sockaddr)[0] == socket.AF_INET:
             return Address(socket.inet_ntoa(sockaddr[4:8]), port)
@@ -62,6 +64,7 @@ class KernelTransport(Transport):
         return Address.from_sockaddr((host, port, 0, zone))
 
     def ports(self, fresh: bool = False) -> list[Port]:
+        """Return the ports that the transport claims, as they were lately unless `fresh`."""
         return [port for port in sysfs.ports(fresh) if self.claims(port)]
 
     def why_absent(self) -> str:
@@ -165,7 +168,8 @@ class KernelTransport(Transport):
             address
             for port in self.ports()
             for _, address in self.addresses_of(port, settings)
-            if self._probe(port)
+            if (probe := self._probe(port))
+            and (probe.capabilities.ipv6 or address.family != socket.AF_INET6)
         ]
 
     def diagnose(self, settings: Any) -> Sequence[Finding]:

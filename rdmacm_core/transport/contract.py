@@ -91,6 +91,9 @@ class TransportId(ABC):
     """Our address, with its real port, from `bind` or ADDR_RESOLVED on."""
     peer_address: Address | None = None
     """The peer's address, from ADDR_RESOLVED on, and in a child."""
+    sleeps_in_create_qp = False
+    """`create_qp` waits for hardware. It is then called without the lock, on any thread, and the id
+    may be closed meanwhile."""
 
     def __init__(self, owner: IdOwner) -> None:
         self.owner = owner

@@ -86,6 +86,12 @@ class Capabilities:
     """`Device.open_events` works, and so does `arm_limit` on a shared receive queue."""
     unreliable_connections: bool = False
     """UC queue pairs carry SENDs and WRITEs, and drop a message that loses a packet."""
+    relaxed_ordering: bool = False
+    """`Access.RELAXED_ORDERING` takes effect."""
+    device_memory: bool = False
+    """`ProtectionDomain.register_dmabuf` works, and so does registering a CUDA tensor or array."""
+    reports_read_depths: bool = True
+    """False where events cannot show the read depths that the peer asked for."""
 
     def require(self, name: str, device: str) -> None:
         """Raise `Unsupported` unless the flag called `name` is set."""

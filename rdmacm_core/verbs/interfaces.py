@@ -11,11 +11,13 @@ Registering, closing a region, posting, polling, arming and waking may be called
 
 import weakref
 from abc import ABC, abstractmethod
+from contextlib import closing
 from typing import Self
 
 from rdmacm_core.errors import InvalidArgument, Unsupported
 from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes
 from rdmacm_core.verbs.capabilities import Capabilities
+from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
 from rdmacm_core.verbs.events import AsyncEvent, AsyncEventQueue
 from rdmacm_core.verbs.values import (
     Access,
@@ -35,6 +37,7 @@ _WRITABLE = int(Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _REMOTE = int(Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _ANY_ACCESS = sum(Access)
 _MW_BIND = int(Access.MW_BIND)
+_RELAXED = int(Access.RELAXED_ORDERING)
 
 
 class Closeable(ABC):
@@ -315,18 +318,65 @@ class ProtectionDomain(Closeable):
     def register(self, buffer: BufferLike, access: Access = Access.LOCAL_WRITE) -> MemoryRegion:
         """Register any contiguous buffer, even an empty one. Remote writing implies local.
 
-        Raises `InvalidArgument` for bits that `Access` does not name, and for a read-only buffer
-        that `access` would let be written.
+        On a device with the capability `device_memory` it may be a CUDA tensor or array. Raises
+        `InvalidArgument` for bits that `Access` does not name, and for a read-only buffer that
+        `access` would let be written.
         """
-        if int(access) & ~_ANY_ACCESS:
+        access = self._checked_access(access)
+        if self._takes_from_gpu(buffer):
+            with closing(export_from_gpu(buffer)) as memory:
+                if memory.readonly and access & Access.LOCAL_WRITE:
+                    raise InvalidArgument("the array is read-only, and this access would write it")
+                return self._register_device_memory(memory, access)
+        view = as_bytes(buffer, writable=bool(int(access) & _WRITABLE))
+        return self._register_for_user(view, access)
+
+    def register_dmabuf(
+        self,
+        fd: int,
+        length: int,
+        *,
+        offset: int = 0,
+        address: int | None = None,
+        access: Access = Access.LOCAL_WRITE,
+    ) -> MemoryRegion:
+        """Register `length` bytes of a dma-buf from `offset` on, such as a GPU's memory.
+
+        Work requests name the first byte by `address`, which is `offset` by default and must lie at
+        the same place in a page. The region's `view` is empty, and the descriptor may be closed
+        once this returns. Raises `Unsupported` without the capability `device_memory`, and
+        `InvalidArgument` for a number that cannot be right.
+        """
+        self.device.capabilities.require("device_memory", self.device.name)
+        with closing(DeviceMemory(fd, length, offset, address)) as memory:
+            return self._register_device_memory(memory, self._checked_access(access))
+
+    def _checked_access(self, access: Access) -> Access:
+        flags, capabilities = int(access), self.device.capabilities
+        if flags & ~_ANY_ACCESS:
             raise InvalidArgument(
-                f"access {int(access):#x} has bits that mean nothing; combine the members of Access"
+                f"access {flags:#x} has bits that mean nothing; combine the members of Access"
             )
-        if int(access) & _MW_BIND:
-            self.device.capabilities.require("memory_windows", self.device.name)
-        writable = bool(int(access) & _WRITABLE)
-        view = as_bytes(buffer, writable=writable)
-        return self.register_view(view, Access(int(access) | writable))
+        if flags & _MW_BIND:
+            capabilities.require("memory_windows", self.device.name)
+        if not capabilities.relaxed_ordering:
+            flags &= ~_RELAXED
+        return Access(flags | bool(flags & _WRITABLE))
+
+    def _takes_from_gpu(self, buffer: BufferLike) -> bool:
+        """Elsewhere a GPU's tensor is left to `as_bytes`, which says to copy it to the CPU."""
+        if not is_on_gpu(buffer):
+            return False
+        if not hasattr(buffer, "__dlpack__"):
+            self.device.capabilities.require("device_memory", self.device.name)
+        return self.device.capabilities.device_memory
+
+    def _register_for_user(self, view: memoryview, access: Access) -> MemoryRegion:
+        """`register_view`, for a region that may become a READ's destination."""
+        return self.register_view(view, access)
+
+    def _register_device_memory(self, memory: DeviceMemory, access: Access) -> MemoryRegion:
+        raise Unsupported(f"device {self.device.name} lacks the capability 'device_memory'")
 
     @abstractmethod
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:

@@ -22,6 +22,12 @@ class Access(IntFlag):
     REMOTE_ATOMIC = 8
     MW_BIND = 16
     """Memory windows may be bound to it."""
+    RELAXED_ORDERING = 1 << 20
+    """The adapter may place bytes in any order, which is faster on current servers.
+
+    A completion still means that all earlier bytes are in place, but polling a last byte does not.
+    A device without the capability `relaxed_ordering` ignores it.
+    """
 
 
 class Opcode(IntEnum):

@@ -14,6 +14,7 @@ from rdmacm_core.kernel.completions import WC
 from rdmacm_core.verbs import (
     GRH_SIZE,
     Access,
+    AsyncEventType,
     Opcode,
     QpAttrMask,
     QpState,
@@ -27,6 +28,7 @@ HEADERS = ["stddef.h", "infiniband/verbs.h", "infiniband/ib.h", "rdma/rdma_cma.h
 OPAQUE = [f"struct ibv_{name}" for name in ("ah", "cq", "grh", "pd", "srq")]
 ENUMS = {
     Access: "IBV_ACCESS_",
+    AsyncEventType: "IBV_EVENT_",
     EventType: "RDMA_CM_EVENT_",
     Notification: "IBV_EVENT_",
     Opcode: "IBV_WR_",
@@ -106,6 +108,7 @@ def test_every_constant():
     assert len(values) >= 20
     for enum, prefix in ENUMS.items():
         values |= {RENAMED.get(prefix + m.name, prefix + m.name): m.value for m in enum}
+    del values["RDMA_CM_EVENT_USER"]  # It never reaches librdmacm, and old headers lack it.
     values |= {
         "AF_IB": AF_IB,
         "sizeof(struct ibv_grh)": GRH_SIZE,

@@ -129,7 +129,7 @@ def test_a_smaller_mtu_is_installed_as_a_path(host):
             cm_id.resolve_addr(PEER)
             cm_id.resolve_route()
     paths = [PathRecord.from_bytes(data[8:]) for data in host.library.calls("rdma_set_path")]
-    assert [(128 << path.mtu, path.traffic_class) for path in paths] == [(512, 106), (2048, 106)]
+    assert [(128 << path.mtu, path.traffic_class) for path in paths] == [(512, 106)]
 
 
 def test_the_zone_of_a_link_local_address_reaches_the_sockaddr_and_comes_back(host):

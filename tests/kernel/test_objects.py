@@ -14,7 +14,6 @@ import pytest
 from rdmacm_core import CmId, DeviceRemoved, EventChannel, EventType, RdmaOSError
 from rdmacm_core.kernel._native import lib
 from rdmacm_core.verbs import Access, Opcode, QpAttr, QpAttrMask, QpInit, QpState, Sge
-from tests.kernel.fakes import on
 
 
 @pytest.fixture
@@ -48,18 +47,6 @@ def test_the_key_that_lets_a_read_land_is_never_exported(host, device, access):
         writable = [mr.key for mr in host.library.registrations if mr.access & Access.REMOTE_WRITE]
         assert writable == [region.lkey]
         assert region.rkey != region.lkey
-
-
-@on("erdma")
-def test_short_sends_go_inline_and_long_ones_through_the_ring(host, adapter):
-    client, server = adapter.pair()
-    host.library.settings.records = True
-    landings = [server.receive(), server.receive()]
-    client.qp.send_inline(b"x" * 96)
-    client.qp.send_inline(b"y" * 97)
-    server.successes(2)
-    assert [request.flags for request in host.library.requests] == [lib.IBV_SEND_INLINE, 0]
-    assert [bytes(each.view).rstrip(b"\0") for each in landings] == [b"x" * 96, b"y" * 97]
 
 
 def test_spans_are_posted_in_batches_and_only_the_last_is_signalled(host, device):

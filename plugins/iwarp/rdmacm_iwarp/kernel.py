@@ -23,6 +23,10 @@ class KernelIwarp(KernelTransport):
         active_sends_first=True,
         autonomous=True,
         pins_memory=True,
+        send_with_invalidate=True,
+        memory_windows=True,
+        solicited_events=True,
+        async_events=True,
         max_connect_data=_PRIVATE_DATA,
         max_accept_data=_PRIVATE_DATA,
         max_reject_data=_PRIVATE_DATA,
@@ -50,12 +54,25 @@ class KernelIwarp(KernelTransport):
 
 class KernelIwarpId(KernelId):
     def explain(self, type: EventType, status: int, param: ConnParam) -> tuple[str, bool]:
-        # siw reports an application's reject as a reset. Adapters call it refused, like a closed
-        # TCP port, and then only its private data tells the two apart.
-        if status == -errno.ECONNREFUSED and not param.private_data:
+        # siw calls a closed TCP port refused and a reject a reset, and adapters do the reverse.
+        # erdma calls both a reset, and then only private data tells them apart.
+        assert self.device
+        closed = errno.ECONNRESET if self.device.provider.resets_closed_port else errno.ECONNREFUSED
+        if status == -closed and not param.private_data:
             return "nobody listens there (the TCP connection was refused)", True
         if type is EventType.REJECTED:
             return "the peer rejected the request, or closed the connection", False
         if status == -errno.ETIMEDOUT:
             return "the peer did not answer the MPA request", False
         return os.strerror(abs(status)), False
+
+    def screen(self, param: ConnParam) -> ConnParam:
+        assert self.device
+        capabilities = self.device.capabilities
+        if capabilities.reports_read_depths:
+            return param
+        # irdma gives our own IRD as `initiator_depth`, and erdma its limit. Neither gives the
+        # peer's, so READs are allowed, as deep as the adapter sees fit.
+        return param._replace(
+            responder_resources=param.initiator_depth, initiator_depth=capabilities.max_read_depth
+        )

@@ -10,14 +10,11 @@ from pathlib import Path
 
 from rdmacm_core import ConfigError
 from rdmacm_core.kernel import KernelTransport, Port
-from rdmacm_core.transport import Address, ConnParam, GidInfo, IdOwner, Option
+from rdmacm_core.transport import Address, ConnParam, GidInfo, IdOwner
 from rdmacm_core.verbs import QpType
 from rdmacm_ib import PathRecord
 from rdmacm_ib.kernel_cm import CAPABILITIES, KernelCmId
 from rdmacm_roce.config import RoceConfig
-
-_PACKET_LIFE = 16
-_HOP_LIMIT = 64
 
 
 class KernelRoce(KernelTransport):
@@ -87,21 +84,16 @@ class KernelRoceId(KernelCmId):
         return min(active, (self.owner.settings.mtu or 4096).bit_length() - 8)
 
     def resolve_route(self, timeout: float) -> None:
-        if self.owner.settings.mtu is None:
+        assert self.device and self.port
+        wanted = self.owner.settings.mtu
+        if not wanted or (mtu := self._largest_mtu()) == self.device.active_mtu(self.port.number):
             super().resolve_route(timeout)
             return
-        # The MTU cannot be set by itself, so build the whole path, as Linux would.
-        sgid, dgid = self.raw.gids
-        ack_timeout = self.option(Option.ACK_TIMEOUT)
-        path = PathRecord(
-            dgid,
-            sgid,
-            mtu=self._largest_mtu(),
-            packet_life=ack_timeout - 1 if ack_timeout else _PACKET_LIFE,
-            hop_limit=_HOP_LIMIT,
-            traffic_class=self.option(Option.TOS) or 0,
+        # The MTU cannot be set by itself. The rest must stay as Linux has it: the port's default
+        # TOS and the service level that follows from it keep traffic in the lossless class.
+        self.resolve_amended_route(
+            timeout, lambda path: PathRecord(**path)._replace(mtu=min(mtu, path["mtu"])).to_bytes()
         )
-        self.raw.set_path(path.to_bytes())
 
     def screen(self, param: ConnParam) -> ConnParam:
         # Linux adopts the request's MTU unchecked, and the first large packet is then lost.

@@ -8,13 +8,29 @@
 enum {
     IBV_SEND_FENCE = 1,
     IBV_SEND_SIGNALED = 2,
+    IBV_SEND_SOLICITED = 4,
     IBV_SEND_INLINE = 8,
+    IBV_WR_RDMA_WRITE = 0,
     IBV_WR_SEND = 2,
     IBV_WR_RDMA_READ = 4,
     IBV_WR_ATOMIC_CMP_AND_SWP = 5,
     IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+    IBV_WR_LOCAL_INV = 7,
+    IBV_WR_BIND_MW = 8,
+    IBV_WR_SEND_WITH_INV = 9,
+    IBV_WC_WR_FLUSH_ERR = 5,
+    IBV_WC_RECV = 128,
     IBV_WC_GRH = 1,
     IBV_WC_WITH_IMM = 2,
+    IBV_WC_WITH_INV = 8,
+    IBV_QP_STATE = 1,
+    IBV_QPS_RTS = 3,
+    IBV_QPS_ERR = 6,
+    IBV_SRQ_LIMIT = 2,
+    IBV_MW_TYPE_2 = 2,
+    IBV_DEVICE_MEM_WINDOW_TYPE_2A = 0x800000,
+    IBV_DEVICE_MEM_WINDOW_TYPE_2B = 0x1000000,
+    IBV_FORK_ENABLED = 1,
     IBV_ATOMIC_NONE = 0,
     RDMA_OPTION_ID = 0,
     RDMA_OPTION_IB = 1,
@@ -75,6 +91,12 @@ struct ibv_sge {
     uint32_t length, lkey;
 };
 
+struct ibv_mw {
+    void *_owners[2];
+    uint32_t rkey;
+    char _more;
+};
+
 struct ibv_send_wr {
     uint64_t wr_id;
     struct ibv_send_wr *next;
@@ -96,7 +118,16 @@ struct ibv_send_wr {
             uint32_t remote_qpn, remote_qkey;
         } ud;
     } wr;
-    uint64_t _xrc_and_windows[7];
+    uint64_t _xrc;
+    struct {
+        struct ibv_mw *mw;
+        uint32_t rkey;
+        struct {
+            struct ibv_mr *mr;
+            uint64_t addr, length;
+            unsigned mw_access_flags;
+        } bind_info;
+    } bind_mw;
 };
 
 struct ibv_recv_wr {
@@ -119,7 +150,11 @@ struct ibv_wc {
 struct ibv_context {
     struct ibv_device *device;
     struct {
-        void *_before_polling[11];
+        void *_before_windows[7];
+        struct ibv_mw *(*alloc_mw)(struct ibv_pd *, int);
+        void *_bind_type_1;
+        int (*dealloc_mw)(struct ibv_mw *);
+        void *_before_polling;
         int (*poll_cq)(struct ibv_cq *, int, struct ibv_wc *);
         int (*req_notify_cq)(struct ibv_cq *, int);
         void *_before_srq[7];
@@ -129,7 +164,7 @@ struct ibv_context {
         int (*post_recv)(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
         void *_after_posting[5];
     } ops;
-    int cmd_fd, async_fd;
+    int cmd_fd, async_fd, num_comp_vectors;
     char _more;
 };
 
@@ -164,11 +199,25 @@ struct ibv_ah_attr {
     uint8_t sl, src_path_bits, static_rate, is_global, port_num;
 };
 
+struct ibv_srq_attr {
+    uint32_t max_wr, max_sge, srq_limit;
+};
+
 struct ibv_srq_init_attr {
     void *srq_context;
-    struct {
-        uint32_t max_wr, max_sge, srq_limit;
-    } attr;
+    struct ibv_srq_attr attr;
+};
+
+struct ibv_async_event {
+    union {
+        struct ibv_qp *qp; /* Or the CQ or SRQ. */
+        int port_num;
+    } element;
+    int event_type;
+};
+
+struct ibv_ece {
+    uint32_t vendor_id, options, comp_mask;
 };
 
 struct ibv_qp_cap {
@@ -197,7 +246,15 @@ struct ibv_qp_attr {
 
 struct ibv_sa_path_rec {
     union ibv_gid dgid, sgid;
-    uint8_t _between[26], mtu, _rest[5];
+    uint16_t dlid, slid;
+    int raw_traffic;
+    uint32_t flow_label;
+    uint8_t hop_limit, traffic_class;
+    int reversible;
+    uint8_t numb_path;
+    uint16_t pkey;
+    uint8_t sl, mtu_selector, mtu, rate_selector, rate, packet_life_time_selector;
+    uint8_t packet_life_time, preference;
 };
 
 struct ibv_path_data {
@@ -280,6 +337,7 @@ struct kernel_verbs_calls {
     int (*ibv_get_cq_event)(struct ibv_comp_channel *, struct ibv_cq **, void **);
     void (*ibv_ack_cq_events)(struct ibv_cq *, unsigned);
     struct ibv_srq *(*ibv_create_srq)(struct ibv_pd *, struct ibv_srq_init_attr *);
+    int (*ibv_modify_srq)(struct ibv_srq *, struct ibv_srq_attr *, int);
     int (*ibv_destroy_srq)(struct ibv_srq *);
     struct ibv_qp *(*ibv_create_qp)(struct ibv_pd *, struct ibv_qp_init_attr *);
     int (*ibv_modify_qp)(struct ibv_qp *, struct ibv_qp_attr *, int);
@@ -291,6 +349,14 @@ struct kernel_verbs_calls {
     int (*ibv_destroy_ah)(struct ibv_ah *);
     int (*ibv_attach_mcast)(struct ibv_qp *, const union ibv_gid *, uint16_t);
     int (*ibv_detach_mcast)(struct ibv_qp *, const union ibv_gid *, uint16_t);
+    int (*ibv_get_async_event)(struct ibv_context *, struct ibv_async_event *);
+    void (*ibv_ack_async_event)(struct ibv_async_event *);
+    /* From here on, an older library leaves them NULL. */
+    struct ibv_mr *(*ibv_reg_mr_iova2)(struct ibv_pd *, void *, size_t, uint64_t, unsigned);
+    struct ibv_mr *(*ibv_reg_dmabuf_mr)(struct ibv_pd *, uint64_t, size_t, uint64_t, int, int);
+    int (*ibv_is_fork_initialized)(void);
+    int (*ibv_query_ece)(struct ibv_qp *, struct ibv_ece *);
+    int (*ibv_set_ece)(struct ibv_qp *, struct ibv_ece *);
 };
 
 struct kernel_cm_calls {
@@ -314,4 +380,7 @@ struct kernel_cm_calls {
     int (*rdma_disconnect)(struct rdma_cm_id *);
     int (*rdma_join_multicast_ex)(struct rdma_cm_id *, struct rdma_cm_join_mc_attr_ex *, void *);
     int (*rdma_leave_multicast)(struct rdma_cm_id *, struct sockaddr *);
+    /* An older library leaves these NULL. */
+    int (*rdma_set_local_ece)(struct rdma_cm_id *, struct ibv_ece *);
+    int (*rdma_get_remote_ece)(struct rdma_cm_id *, struct ibv_ece *);
 };

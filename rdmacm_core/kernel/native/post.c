@@ -1,102 +1,12 @@
-/* Posting. Work requests are chained on the stack, a batch at a time, and go to the provider. */
+/* The ways to post that Python has. Each checks its requests and adds them to a batch. */
 #include "kernel.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
-
-enum { BATCH = 64, BATCH_SGES = 4 * KERNEL_MAX_SGE };
 
 enum { OPCODE, FLAGS, WR_ID, IMMEDIATE, TARGET, KEY, OPERAND, SWAP, SEND_SGES, SEND_WORDS };
 enum { RECV_ID, RECV_SGES, RECV_WORDS };
 enum { ADDRESS, LENGTH, LKEY, SGE_WORDS };
-
-struct batch {
-    struct kernel_queue *queue;
-    bool sending;
-    int requests, sges;
-    int error; /* Once it is set, nothing more is posted. */
-    union {
-        struct ibv_send_wr send[BATCH];
-        struct ibv_recv_wr recv[BATCH];
-    };
-    struct ibv_sge sge[BATCH_SGES];
-};
-
-static int begin(struct batch *batch, struct kernel_queue *queue, bool sending)
-{
-    int error = guard_enter(&queue->guard);
-    if (error)
-        return error;
-    batch->queue = queue;
-    batch->sending = sending;
-    batch->requests = batch->sges = batch->error = 0;
-    if (sending && queue->phase == KERNEL_UNCONNECTED)
-        batch->error = -ENOTCONN;
-    if (queue->phase == KERNEL_FAILED && queue->loses_late_posts)
-        batch->error = -ESHUTDOWN;
-    return 0;
-}
-
-static void submit(struct batch *batch)
-{
-    struct kernel_queue *queue = batch->queue;
-    struct ibv_send_wr *bad_send;
-    struct ibv_recv_wr *bad_recv;
-    int result;
-
-    if (batch->requests && !batch->error) {
-        if (batch->sending)
-            result = queue->context->ops.post_send(queue->qp, batch->send, &bad_send);
-        else if (queue->srq)
-            result = queue->context->ops.post_srq_recv(queue->srq, batch->recv, &bad_recv);
-        else
-            result = queue->context->ops.post_recv(queue->qp, batch->recv, &bad_recv);
-        /* Providers differ: an errno of either sign, or -1. */
-        batch->error = result == -1 ? -(errno ? errno : EIO) : -abs(result);
-        /* siw has queued them, and refused only the doorbell: the QP is about to flush them. */
-        if (batch->error == -ENOTCONN && queue->loses_late_posts)
-            batch->error = 0;
-    }
-    batch->requests = batch->sges = 0;
-}
-
-static int finish(struct batch *batch)
-{
-    submit(batch);
-    bool late = batch->queue->phase == KERNEL_FAILED;
-    guard_leave(&batch->queue->guard);
-    return batch->error ? batch->error : late ? KERNEL_POSTED_LATE : 0;
-}
-
-static struct ibv_sge *reserve(struct batch *batch, int sges)
-{
-    if (batch->requests == BATCH || batch->sges + sges > BATCH_SGES)
-        submit(batch);
-    batch->sges += sges;
-    return &batch->sge[batch->sges - sges];
-}
-
-static struct ibv_send_wr *add_send(struct batch *batch, int opcode, uint64_t wr_id, int sges)
-{
-    struct ibv_sge *list = reserve(batch, sges);
-    struct ibv_send_wr *wr = &batch->send[batch->requests];
-    *wr = (struct ibv_send_wr){.wr_id = wr_id, .sg_list = list, .num_sge = sges, .opcode = opcode};
-    if (batch->requests++)
-        wr[-1].next = wr;
-    return wr;
-}
-
-static struct ibv_recv_wr *add_recv(struct batch *batch, uint64_t wr_id, int sges)
-{
-    struct ibv_sge *list = reserve(batch, sges);
-    struct ibv_recv_wr *wr = &batch->recv[batch->requests];
-    *wr = (struct ibv_recv_wr){.wr_id = wr_id, .sg_list = list, .num_sge = sges};
-    if (batch->requests++)
-        wr[-1].next = wr;
-    return wr;
-}
 
 static int check_opcode(const struct kernel_queue *queue, uint64_t opcode)
 {
@@ -162,20 +72,20 @@ static void set_target(struct ibv_send_wr *wr, const uint64_t *words, bool datag
 int kernel_post_send(struct kernel_queue *queue, const uint64_t *words, size_t requests)
 {
     struct batch batch;
-    int error = begin(&batch, queue, true);
+    int error = batch_begin(&batch, queue, true);
     if (error)
         return error;
     if ((error = check_sends(queue, words, requests)))
         batch.error = error;
     for (; requests-- && !batch.error; words += SEND_WORDS + words[SEND_SGES] * SGE_WORDS) {
-        struct ibv_send_wr *wr =
-            add_send(&batch, words[OPCODE], words[WR_ID], at_least_one(words[SEND_SGES]));
-        wr->send_flags = words[FLAGS];
-        wr->imm_data = htonl(words[IMMEDIATE]);
+        struct ibv_send_wr *wr = batch_add_send(&batch, words[OPCODE], words[FLAGS], words[WR_ID],
+                                                at_least_one(words[SEND_SGES]));
+        bool invalidates = wr->opcode == IBV_WR_LOCAL_INV || wr->opcode == IBV_WR_SEND_WITH_INV;
+        wr->imm_data = invalidates ? words[KEY] : htonl(words[IMMEDIATE]); /* They share a field. */
         set_target(wr, words, queue->datagrams);
         copy_sges(wr->sg_list, words + SEND_SGES);
     }
-    return finish(&batch);
+    return batch_finish(&batch);
 }
 
 static int check_recvs(const struct kernel_queue *queue, const uint64_t *words, size_t requests)
@@ -189,16 +99,17 @@ static int check_recvs(const struct kernel_queue *queue, const uint64_t *words, 
 int kernel_post_recv(struct kernel_queue *queue, const uint64_t *words, size_t requests)
 {
     struct batch batch;
-    int error = begin(&batch, queue, false);
+    int error = batch_begin(&batch, queue, false);
     if (error)
         return error;
     if ((error = check_recvs(queue, words, requests)))
         batch.error = error;
     for (; requests-- && !batch.error; words += RECV_WORDS + words[RECV_SGES] * SGE_WORDS) {
-        struct ibv_recv_wr *wr = add_recv(&batch, words[RECV_ID], at_least_one(words[RECV_SGES]));
+        struct ibv_recv_wr *wr =
+            batch_add_recv(&batch, words[RECV_ID], at_least_one(words[RECV_SGES]));
         copy_sges(wr->sg_list, words + RECV_SGES);
     }
-    return finish(&batch);
+    return batch_finish(&batch);
 }
 
 int kernel_send_inline(struct kernel_queue *queue, const char *data, size_t length, uint64_t wr_id,
@@ -209,23 +120,11 @@ int kernel_send_inline(struct kernel_queue *queue, const char *data, size_t leng
     if (length > queue->slot_size)
         return -EMSGSIZE;
     struct batch batch;
-    int error = begin(&batch, queue, true);
+    int error = batch_begin(&batch, queue, true);
     if (error)
         return error;
-    struct ibv_send_wr *wr = add_send(&batch, IBV_WR_SEND, wr_id, 1);
-    wr->send_flags = signaled ? IBV_SEND_SIGNALED : 0;
-    if (length <= queue->device_inline) {
-        wr->send_flags |= IBV_SEND_INLINE;
-        *wr->sg_list = (struct ibv_sge){(uintptr_t)data, length, 0};
-        return finish(&batch);
-    }
-    char *slot = queue->ring + (size_t)queue->next_slot * queue->slot_size;
-    *wr->sg_list =
-        (struct ibv_sge){(uintptr_t)memcpy(slot, data, length), length, queue->ring_lkey};
-    submit(&batch);
-    if (!batch.error)
-        queue->next_slot = (queue->next_slot + 1) % queue->slots;
-    return finish(&batch);
+    batch_add_inline(&batch, data, length, wr_id, signaled);
+    return batch_finish(&batch);
 }
 
 int kernel_post_spans(struct kernel_queue *queue, int opcode, uint64_t local, uint32_t lkey,
@@ -233,37 +132,45 @@ int kernel_post_spans(struct kernel_queue *queue, int opcode, uint64_t local, ui
                       uint64_t wr_id)
 {
     struct batch batch;
-    int error = begin(&batch, queue, true);
+    int error = batch_begin(&batch, queue, true);
     if (error)
         return error;
     if ((error = check_opcode(queue, opcode)))
         batch.error = error;
     for (; count-- && !batch.error; spans += 3) {
-        struct ibv_send_wr *wr = add_send(&batch, opcode, wr_id, 1);
+        struct ibv_send_wr *wr =
+            batch_add_send(&batch, opcode, count ? 0 : IBV_SEND_SIGNALED, wr_id, 1);
         *wr->sg_list = (struct ibv_sge){local + spans[0], spans[2], lkey};
-        wr->send_flags = count ? 0 : IBV_SEND_SIGNALED;
         wr->wr.rdma.remote_addr = remote + spans[1];
         wr->wr.rdma.rkey = rkey;
     }
-    return finish(&batch);
+    return batch_finish(&batch);
 }
 
 int kernel_post_slots(struct kernel_queue *queue, uint64_t address, uint32_t size, uint32_t lkey,
                       size_t count, uint64_t wr_id)
 {
     struct batch batch;
-    int error = begin(&batch, queue, false);
+    int error = batch_begin(&batch, queue, false);
     if (error)
         return error;
     for (; count-- && !batch.error; address += size)
-        *add_recv(&batch, wr_id++, 1)->sg_list = (struct ibv_sge){address, size, lkey};
-    return finish(&batch);
+        *batch_add_recv(&batch, wr_id++, 1)->sg_list = (struct ibv_sge){address, size, lkey};
+    return batch_finish(&batch);
 }
 
-void kernel_queue_detach(struct kernel_queue *queue)
+int kernel_post_bind(struct kernel_queue *queue, struct ibv_mw *window, uint32_t rkey,
+                     struct ibv_mr *region, uint64_t address, uint64_t length, unsigned access,
+                     uint64_t wr_id, bool signaled)
 {
-    if (!guard_enter(&queue->guard)) {
-        queue->guard.attached = false;
-        guard_leave(&queue->guard);
-    }
+    if (queue->datagrams)
+        return -EOPNOTSUPP;
+    struct batch batch;
+    int error = batch_begin(&batch, queue, true);
+    if (error)
+        return error;
+    struct ibv_send_wr *wr =
+        batch_add_send(&batch, IBV_WR_BIND_MW, signaled ? IBV_SEND_SIGNALED : 0, wr_id, 0);
+    wr->bind_mw = (__typeof__(wr->bind_mw)){window, rkey, {region, address, length, access}};
+    return batch_finish(&batch);
 }

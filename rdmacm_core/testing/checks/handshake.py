@@ -108,7 +108,7 @@ class HandshakeChecks:
         assert event.refused
         assert event.status != 0
 
-    @needs("read")
+    @needs("read", "reports_read_depths")
     def test_read_depths_reach_the_peer_from_its_own_viewpoint(self, rig: Rig) -> None:
         deep = min(rig.capabilities.max_read_depth, 4)
         listener = rig.listening()

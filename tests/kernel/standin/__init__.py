@@ -51,11 +51,12 @@ def build():
         missing("the stand-in needs libibverbs-dev and librdmacm-dev")
     BUILDS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=BUILDS, ignore_cleanup_errors=True) as scratch:
-        files = [source for source in sources if source.suffix == ".c"]
+        files = [source for source in sources if source.suffix == ".c" and source.stem != "gpu"]
         cm = [source for source in files if source.name.startswith("cm_")]
         # Two files, since a forked child loads a second copy of librdmacm.
         _compile(scratch, "libstandin-verbs.so", *(file for file in files if file not in cm))
         _compile(scratch, "libstandin-cm.so", *cm, "-L.", "-lstandin-verbs")
+        _compile(scratch, "libstandin-gpu.so", HERE / "gpu.c")
         if not folder.exists():
             os.rename(scratch, folder)
     return folder
@@ -73,6 +74,7 @@ class StandIn:
     def __init__(self):
         folder = build()
         self.verbs_file, self.cm_file = folder / "libstandin-verbs.so", folder / "libstandin-cm.so"
+        self.gpu_file = folder / "libstandin-gpu.so"
         self.lib = ffi.dlopen(str(self.verbs_file), os.RTLD_NOW | os.RTLD_NODELETE)
         self.counters = self.lib.standin_counters()
         self.settings = self.lib.standin_settings()

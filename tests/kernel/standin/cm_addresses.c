@@ -205,6 +205,9 @@ int rdma_listen(struct rdma_cm_id *ibv, int)
     struct cm_id *id = (struct cm_id *)ibv;
     if (!id->bound || id->state != IDLE)
         return errno = EINVAL, -1;
+    if (is_iwarp(id) && profile_of(ibv->verbs)->lacks_ipv6 &&
+        ibv->route.addr.src_addr.sa_family != AF_INET)
+        return errno = EAFNOSUPPORT, -1;
     if (is_taken(id, false))
         return errno = EADDRINUSE, -1;
     record(__func__, &ibv->route.addr.src_addr, size_of(&ibv->route.addr.src_addr));

@@ -104,6 +104,9 @@ int rdma_connect(struct rdma_cm_id *ibv, struct rdma_conn_param *param)
     if (profile->hides_request_depths) {
         event->param.conn.initiator_depth = MIN(profile->reads_in, child->ours.responder_resources);
         event->param.conn.responder_resources = 0;
+    } else if (profile->exchanges_no_depths) {
+        event->param.conn.initiator_depth = profile->reads_in;
+        event->param.conn.responder_resources = profile->reads_out;
     }
     return 0;
 }
@@ -149,6 +152,9 @@ static int accept_stream(struct cm_id *id, struct cm_id *peer, const struct rdma
     peer->ours.initiator_depth = MIN(peer->ours.initiator_depth, id->ours.responder_resources);
     start_stream(id, peer, param);
     start_stream(peer, id, param);
+    world_leave(NULL);
+    obey_script("the end of rdma_accept"); /* The peer may be sending already. */
+    world_enter();
     return 0;
 }
 

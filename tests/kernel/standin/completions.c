@@ -143,6 +143,8 @@ int req_notify_cq(struct ibv_cq *ibv, int solicited_only)
 {
     LOCKED;
     struct completion_queue *cq = (struct completion_queue *)ibv;
+    if (solicited_only && profile_of(ibv->context)->lacks_solicited)
+        return -EOPNOTSUPP;
     unsigned wanted = solicited_only ? ARMED_FOR_SOLICITED : ARMED;
     if (!profile_of(ibv->context)->remembers_arming || wanted > cq->believed_arming)
         cq->believed_arming = cq->arming = MAX(wanted, cq->arming);

@@ -1,4 +1,4 @@
-/* The limits and habits of each provider in rdma-core 65. docs/devices.md lists their sources. */
+/* The limits and habits of each provider in rdma-core 65. docs/operating/devices.md lists their sources. */
 #include "standin.h"
 
 static uint32_t power_of_two(uint32_t least)
@@ -134,14 +134,14 @@ static const struct profile profiles[] = {
      .datagrams = true, .dmabuf = true,
      .size_send_queue = size_bnxt, .units_of = one_unit, .size_cq = cq_above_power,
      .full_error = ENOMEM, .late_post = FLUSHED_QUIETLY, .flushes_on_event = true},
-    /* Its connection manager descends from siw's, and is assumed to report as that does. */
     {.name = "erdma", .vendor = 0x1ded, .link = IWARP,
      .max_inline = 96, .send_sges = 6, .recv_sges = 1, .read_sges = 1,
      .reads_in = 128, .reads_out = 128, .max_depth = 8192, .max_message = UINT32_MAX,
      .send_immediate = true, .write_immediate = true, .invalidate = true,
      .size_send_queue = size_erdma, .units_of = units_erdma, .size_cq = cq_power_from_64,
      .full_error = -ENOMEM, .late_post = REFUSED_ONCE_SET, .late_error = -EIO,
-     .closed_port_error = ECONNREFUSED, .reject_error = ECONNRESET},
+     .lacks_ipv6 = true, .exchanges_no_depths = true,
+     .closed_port_error = ECONNRESET, .reject_error = ECONNRESET},
     /* Its limits come from the firmware and are not published. These are guesses. */
     {.name = "mana", .vendor = 0x1414, .link = ROCE,
      .max_inline = UINT32_MAX, .ignores_inline = true, .send_sges = 14, .recv_sges = 14,
@@ -149,7 +149,7 @@ static const struct profile profiles[] = {
      .send_immediate = true, .write_immediate = true, .dmabuf = true,
      .size_send_queue = size_mana, .units_of = one_unit, .size_cq = cq_as_asked,
      .full_error = ENOMEM, .late_post = REFUSED_ONCE_SET, .late_error = EINVAL,
-     .flushes_on_event = true},
+     .flushes_on_event = true, .lacks_solicited = true},
 };
 /* clang-format on */
 

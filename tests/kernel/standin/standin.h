@@ -61,10 +61,12 @@ struct profile {
     int full_error, late_error;
     enum late_post late_post;
     bool flushes_on_event; /* A QP that the adapter fails is flushed when its event is read. */
+    bool lacks_solicited;
     bool remembers_arming; /* Arming is skipped until the last event has been read. */
     /* iWARP only. */
     bool ready_to_receive; /* The passive side may send first. */
     bool ignores_accepted_depths, hides_request_depths, swaps_established_depths;
+    bool exchanges_no_depths, lacks_ipv6;
     int closed_port_error, reject_error;
 };
 

@@ -184,7 +184,10 @@ class IwarpId(TransportId):
             if reply.reject:
                 self._close_socket()
                 rejected = startup.received_param(reply)
-                return self.owner.report(EventType.REJECTED, -errno.ECONNRESET, rejected)
+                why = "the peer rejected the request"
+                return self.owner.report(
+                    EventType.REJECTED, -errno.ECONNRESET, rejected, detail=why
+                )
             terms = startup.conclude(request, param, reply)
             self._start(terms)
         except (mpa.MpaError, OSError) as error:

@@ -1,0 +1,152 @@
+"""dma-buf and CUDA memory, on the stand-in and a stand-in driver. No GPU has run this."""
+
+import ctypes
+import gc
+import mmap
+import os
+import subprocess
+import sys
+import weakref
+
+import pytest
+
+from rdmacm_core import CmId, InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core.testing.processes import holdings
+from rdmacm_core.testing.side import READ_WRITE, pattern, rdma, same
+from rdmacm_core.verbs import Opcode
+from tests.kernel.fakes import on
+
+SIZE = 1 << 20
+
+
+@pytest.fixture
+def dmabuf():
+    """A descriptor, and the bytes behind it."""
+    fd = os.memfd_create("device memory")
+    os.ftruncate(fd, SIZE)
+    with mmap.mmap(fd, SIZE) as memory:
+        yield fd, memory
+    os.close(fd)
+
+
+class GpuArray:
+    def __init__(self, address, shape, typestr="|u1", strides=None, readonly=False):
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (address, readonly),
+            "shape": shape,
+            "typestr": typestr,
+            "strides": strides,
+        }
+
+
+class Gpu:
+    def __init__(self, file, dmabuf):
+        self._library = ctypes.CDLL(file)
+        self._library.gpu_allocate.restype = ctypes.c_uint64
+        self.memory = dmabuf[1]
+        self.address = self._library.gpu_allocate(dmabuf[0], ctypes.c_size_t(SIZE))
+        self.export_error = ctypes.c_int.in_dll(self._library, "gpu_export_error")
+        self.contexts = ctypes.c_int.in_dll(self._library, "gpu_retained_contexts")
+
+
+@pytest.fixture
+def gpu(standin, dmabuf, monkeypatch):
+    monkeypatch.setenv("RDMACM_LIBCUDA", str(standin.gpu_file))
+    made = Gpu(standin.gpu_file, dmabuf)
+    yield made
+    made.export_error.value = 0
+    assert made.contexts.value == 0
+
+
+@on("mlx5-ib", "irdma", "bnxt_re", "mana")
+@pytest.mark.parametrize("address", [None, 0x7000_0000_0064])
+def test_part_of_a_dmabuf_is_read_written_and_sent_from(adapter, dmabuf, address):
+    fd, memory = dmabuf
+    client, server = adapter.pair()
+    region = server.pd.register_dmabuf(fd, 5000, offset=4196, address=address, access=READ_WRITE)
+    assert (region.address, len(region), len(region.view)) == (address or 4196, 5000, 0)
+    source, landing = client.region(pattern(5000)), client.region(5000)
+    client.qp.post_send(
+        rdma(Opcode.WRITE, [source[:]], region), rdma(Opcode.READ, [landing[:]], region)
+    )
+    client.successes(2)
+    assert same(memory[4195:9197], b"\0" + pattern(5000) + b"\0")
+    assert same(landing.view, pattern(5000))
+    server.qp.post_send(rdma(Opcode.READ, [region[:3]], client.region(b"abc", READ_WRITE)))
+    server.successes()
+    assert memory[4196:4199] == b"abc"
+
+
+@on("mlx5-ib")
+@pytest.mark.parametrize(
+    "numbers",
+    [{"length": 0}, {"offset": -1}, {"address": 1}, {"address": 1 << 64}, {"fd": -1}, {"fd": 9999}],
+)
+def test_numbers_that_cannot_be_right_are_refused(adapter, dmabuf, numbers):
+    with pytest.raises(InvalidArgument):
+        adapter.bound().id.pd.register_dmabuf(**{"fd": dmabuf[0], "length": 8} | numbers)
+
+
+@on("cxgb4", "erdma")
+def test_an_adapter_without_dmabuf_says_so(adapter, dmabuf):
+    with pytest.raises(Unsupported, match="device_memory"):
+        adapter.bound().id.pd.register_dmabuf(dmabuf[0], 8)
+
+
+@pytest.mark.parametrize("transport", ["iwarp", "ib"])
+def test_a_soft_backend_has_no_device_memory(transport, dmabuf):
+    with CmId(transports=transport, backend="soft") as cm_id:
+        cm_id.bind_addr("127.0.0.1:0")
+        with pytest.raises(Unsupported, match="device_memory"):
+            cm_id.pd.register_dmabuf(dmabuf[0], 8)
+        with pytest.raises(Unsupported, match="device_memory"):
+            cm_id.pd.register(GpuArray(4096, (8,)))
+
+
+@on("mlx5-roce")
+def test_a_cuda_array_is_registered_under_its_own_address_and_kept_alive(adapter, gpu):
+    client, server = adapter.pair()
+    array = GpuArray(gpu.address + 512, (50, 100), "<f4", strides=(400, 4))
+    alive, before = weakref.ref(array), holdings()
+    region = server.pd.register(array, READ_WRITE)
+    del array
+    assert (region.address, len(region)) == (gpu.address + 512, 20000)
+    assert not [held for held in holdings() - before if "device memory" in held]
+    client.qp.post_send(rdma(Opcode.WRITE, [client.region(pattern(20000))[:]], region))
+    client.successes()
+    assert same(gpu.memory[512:20512], pattern(20000))
+    assert alive()
+    region.close()
+    gc.collect()
+    assert not alive()
+
+
+@on("mlx5-roce")
+def test_a_cuda_array_that_cannot_be_registered_says_why(adapter, gpu, monkeypatch):
+    pd = adapter.bound().id.pd
+    for array, why in (
+        (GpuArray(gpu.address, (4, 4), strides=(1, 4)), "strided"),
+        (GpuArray(gpu.address, (0,)), "empty"),
+        (GpuArray(gpu.address, (4,), readonly=True), "read-only"),
+    ):
+        with pytest.raises(InvalidArgument, match=why):
+            pd.register(array)
+    gpu.export_error.value = 1
+    with pytest.raises(RdmaOSError, match=r"cuMemGetHandleForAddressRange gave CUDA_ERROR.*5\.12"):
+        pd.register(GpuArray(gpu.address, (4,)))
+    monkeypatch.setenv("RDMACM_LIBCUDA", "libnot-there.so.1")
+    with pytest.raises(Unsupported, match="libnot-there"):
+        pd.register(GpuArray(gpu.address, (4,)))
+
+
+def test_the_driver_is_not_loaded_for_host_memory(standin):
+    program = """if True:
+        import rdmacm_core as rdma
+        with rdma.CmId(transports="iwarp", backend="soft") as cm_id:
+            cm_id.bind_addr("127.0.0.1:0")
+            cm_id.pd.register(bytearray(8))
+        assert "standin-gpu" not in open("/proc/self/maps").read()
+    """
+    env = os.environ | {"RDMACM_LIBCUDA": str(standin.gpu_file)}
+    subprocess.run([sys.executable, "-c", program], env=env, check=True)
