@@ -41,6 +41,7 @@ from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import deadline_after, inherited
 from rdmacm_core.runtime.workers import on_library_thread
 from rdmacm_core.verbs import BufferLike, Capabilities
+from rdmacm_core.verbs.device_memory import DeviceMemory
 
 T = TypeVar("T", bound=BaseTransfer)
 
@@ -146,11 +147,30 @@ class BaseConnection(ABC, Generic[T]):
     def register(self, buffer: BufferLike, access: str = "") -> Region:
         """Register a buffer for READ and WRITE, until the region or the connection is closed.
 
-        `access` is what the peer may do: "", "r", "w" or "rw". Raises `InvalidArgument` for a
-        buffer that is unfit, and `RdmaOSError` if the device cannot lock it.
+        `access` is what the peer may do: "", "r", "w" or "rw". A CUDA tensor or array is taken as
+        by `register_dmabuf`. Raises `InvalidArgument` for a buffer that is unfit, and
+        `RdmaOSError` if the device cannot lock it.
         """
         self._rail.check_open()
         return self._rail.registrar.register(buffer, access, [self._rail.pd])
+
+    def register_dmabuf(
+        self,
+        fd: int,
+        length: int,
+        *,
+        offset: int = 0,
+        address: int | None = None,
+        access: str = "",
+    ) -> Region:
+        """Return a region for `length` bytes of a dma-buf from `offset` on, such as a GPU's memory.
+
+        It serves READ and WRITE, and no message. Its tokens name the first byte by `address`, which
+        is `offset` by default and must lie at the same place in a page. The descriptor may be
+        closed once this returns. Raises `Unsupported` without the capability `device_memory`, and
+        `InvalidArgument` for a number that cannot be right.
+        """
+        return self.register(DeviceMemory(fd, length, offset, address), access)
 
     def export(self, region: Region) -> RemoteRegion:
         """Return what the peer needs to READ or WRITE a region of this connection or its domain.

@@ -3,15 +3,17 @@
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rdmacm_core.errors import InvalidArgument, InvalidState
+from rdmacm_core.errors import InvalidArgument, InvalidState, Unsupported
 from rdmacm_core.messaging._native import OUTCOME_PENDING, Operation
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import inherited
 from rdmacm_core.verbs import Access, BufferLike, Device, MemoryRegion, ProtectionDomain, Sge
 from rdmacm_core.verbs.buffers import as_bytes
+from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
 from rdmacm_core.verbs.interfaces import byte_range
 
 Buffers = BufferLike | Sequence[BufferLike]
@@ -87,30 +89,30 @@ class Claim:
 
 
 class Registration:
-    """One buffer, registered on each device that needs it."""
+    """One buffer, registered on each device that needs it. `memory` is None once it is closed."""
 
-    def __init__(self, owner: "Registrar", buffer: BufferLike, access: str) -> None:
-        if access not in _ACCESS:
-            raise InvalidArgument(f"access must be '', 'r', 'w' or 'rw', not {access!r}")
+    def __init__(self, owner: "Registrar", memory: memoryview | DeviceMemory, access: str) -> None:
         self.owner = owner
         self.access = access
-        self.view: memoryview | None = as_bytes(buffer, writable="w" in access)
-        self.readonly = self.view.readonly
+        self.memory: memoryview | DeviceMemory | None = memory
+        self.readonly = memory.readonly
         self._regions: dict[tuple[ProtectionDomain, bool], MemoryRegion] = {}
 
     def on(self, pd: ProtectionDomain, *, sink: bool = False) -> MemoryRegion:
         """With `sink`, fit to be a READ's destination."""
         capabilities = pd.device.capabilities
-        # Some iWARP NICs want remote write access there, so they get a key that is never exported.
+        # Some iWARP NICs want remote write access there. Until it is needed, no key allows that.
         twin = sink and capabilities.active_sends_first and capabilities.pins_memory
         twin = twin and "w" not in self.access
         with self.owner.lock:
-            if self.view is None:
+            if self.memory is None:
                 raise InvalidState("the region is closed")
             if (region := self._regions.get((pd, twin))) is None:
                 access = Access.REMOTE_WRITE if twin else _ACCESS[self.access]
                 access |= Access.NONE if self.readonly else Access.LOCAL_WRITE
-                region = self._regions[pd, twin] = pd.register(self.view, access)
+                access |= Access.RELAXED_ORDERING if capabilities.relaxed_ordering else Access.NONE
+                region = pd._register_memory(self.memory, access, sink=False)
+                self._regions[pd, twin] = region
             return region
 
     def close(self) -> None:
@@ -119,8 +121,10 @@ class Registration:
             with self.owner.lock:
                 while self._regions:
                     self._regions.popitem()[1].close()
-                self.view = None
+                memory, self.memory = self.memory, None
                 self.owner.registrations.discard(self)
+                if isinstance(memory, DeviceMemory):
+                    memory.close()
 
 
 class Region:
@@ -144,7 +148,7 @@ class Region:
     @property
     def closed(self) -> bool:
         """True once the region, or the connection or domain that it came from, is closed."""
-        return self._registration.view is None
+        return self._registration.memory is None
 
     def __len__(self) -> int:
         return self._length
@@ -190,19 +194,39 @@ class Registrar:
         if self.closed:
             raise InvalidState(f"the {self._what} is closed")
 
-    def register(self, buffer: BufferLike, access: str, pds: list[ProtectionDomain]) -> Region:
+    def register(
+        self,
+        buffer: BufferLike,
+        access: str,
+        pds: list[ProtectionDomain],
+        *harmless: type[Exception],
+    ) -> Region:
+        """`buffer` may be a `DeviceMemory`, which the region then owns.
+
+        A device that fails with a `harmless` error is left out.
+        """
         self.check_open()
-        registration = Registration(self, buffer, access)
+        if access not in _ACCESS:
+            raise InvalidArgument(f"access must be '', 'r', 'w' or 'rw', not {access!r}")
+        memory: memoryview | DeviceMemory
+        if isinstance(buffer, DeviceMemory):
+            memory = buffer
+        elif is_on_gpu(buffer) and all(pd._takes_from_gpu(buffer) for pd in pds):
+            memory = export_from_gpu(buffer, writable="w" in access)
+        else:
+            memory = as_bytes(buffer, writable="w" in access)
+        registration = Registration(self, memory, access)
         with self.lock:
             self.check_open()
             try:
                 for pd in pds:
-                    registration.on(pd)
+                    with suppress(*harmless):
+                        registration.on(pd)
             except BaseException:
                 registration.close()
                 raise
             self.registrations.add(registration)
-            return Region(registration, 0, len(registration.view or b""))
+            return Region(registration, 0, len(memory))
 
     def note(self, claim: Claim) -> None:
         with self.lock:
@@ -254,6 +278,21 @@ class Domain:
         that is unfit, and `InvalidState` once the domain is closed.
         """
         return self._registrar.register(buffer, access, [])
+
+    def register_dmabuf(
+        self,
+        fd: int,
+        length: int,
+        *,
+        offset: int = 0,
+        address: int | None = None,
+        access: str = "",
+    ) -> Region:
+        """As `Connection.register_dmabuf`, for all of the domain's connections.
+
+        One whose device cannot reach such memory raises `Unsupported` when it uses the region.
+        """
+        return self.register(DeviceMemory(fd, length, offset, address), access)
 
     def close(self) -> None:
         """Close its regions. Connections that use the domain carry on without them."""
@@ -321,7 +360,7 @@ def parts_of(
     try:
         for buffer in buffers:
             parts.append(_part(buffer, owners, pd, writable))
-    except (TypeError, InvalidArgument, InvalidState) as error:
+    except (TypeError, InvalidArgument, InvalidState, Unsupported) as error:
         raise type(error)(f"buffer {len(parts)} of the list: {error}") from None
     return parts, pd is not None and tuple in map(type, parts)
 
@@ -331,8 +370,10 @@ def _part(
 ) -> memoryview | tuple[memoryview, int, int, int]:
     if type(buffer) is not Region:
         return as_bytes(buffer, writable=writable)
-    if (whole := usable(buffer, owners).view) is None:
+    if (whole := usable(buffer, owners).memory) is None:
         raise InvalidState("the region is closed")
+    if isinstance(whole, DeviceMemory):
+        raise Unsupported("a message cannot lie in device memory; move that with read or write")
     view = as_bytes(whole[buffer._offset : buffer._offset + buffer._length], writable=writable)
     # A message lands straight in a region by the region's own key, so the peer must be let write.
     if pd is None or (writable and "w" not in buffer.access):

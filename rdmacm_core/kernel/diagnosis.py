@@ -9,8 +9,9 @@ from rdmacm_core.errors import RdmaOSError
 from rdmacm_core.kernel import sysfs
 from rdmacm_core.kernel._native import ffi
 from rdmacm_core.kernel.device import capabilities_of, query
-from rdmacm_core.kernel.library import INSTALL, MEMLOCK_REMEDY, libraries, memlock_limit
+from rdmacm_core.kernel.library import INSTALL, MEMLOCK_REMEDY, libraries
 from rdmacm_core.kernel.sysfs import Port
+from rdmacm_core.runtime.memlock import memlock_limit
 from rdmacm_core.transport.reports import Finding
 from rdmacm_core.verbs import Capabilities
 

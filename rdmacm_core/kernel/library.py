@@ -3,11 +3,11 @@
 import errno
 import functools
 import os
-import resource
 from typing import Any
 
 from rdmacm_core.errors import InvalidArgument, RdmaOSError, Unsupported
 from rdmacm_core.kernel._native import ffi, lib
+from rdmacm_core.runtime.memlock import memlock_limit
 
 INSTALL = "install rdma-core (Debian and Ubuntu: apt install librdmacm1 ibverbs-providers)"
 MEMLOCK_REMEDY = (
@@ -77,23 +77,6 @@ def failure(step: str, code: int | None = None) -> RdmaOSError:
     if code in (errno.EOPNOTSUPP, errno.ENOSYS, _KERNEL_ENOTSUPP):
         return Unsupported(f"cannot {step}: the device or kernel does not support it")
     return RdmaOSError(f"cannot {step}: {os.strerror(code)}", code)
-
-
-def memlock_limit() -> int | None:
-    """The bytes that this process may pin, or None if no limit applies to it."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return None if limit == resource.RLIM_INFINITY or _may_lock_freely() else limit
-
-
-def _may_lock_freely() -> bool:
-    cap_ipc_lock = 1 << 14
-    try:
-        with open("/proc/self/status") as status, open("/proc/self/uid_map") as users:
-            effective = next(line for line in status if line.startswith("CapEff:")).split()[1]
-            # A capability that is held only within a user namespace does not count.
-            return bool(int(effective, 16) & cap_ipc_lock) and "4294967295" in users.read()
-    except (OSError, StopIteration):
-        return False
 
 
 def pinning_failure(step: str) -> RdmaOSError:

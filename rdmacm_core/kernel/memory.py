@@ -158,17 +158,22 @@ class KernelDomain(Owner, ProtectionDomain):
         self.regions.clear()
 
     def register_view(self, view: memoryview, access: Access) -> KernelRegion:
-        return self._register(view, access, sink=False)
+        return self._register_memory(view, access, sink=False)
 
-    def _register_for_user(self, view: memoryview, access: Access) -> KernelRegion:
-        return self._register(view, access, sink=True)
-
-    def _register(self, view: memoryview, access: Access, sink: bool) -> KernelRegion:
-        if not view:
+    def _register_memory(
+        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool
+    ) -> KernelRegion:
+        if isinstance(memory, DeviceMemory):
+            self.device.capabilities.require("device_memory", self.device.name)
+            pin = functools.partial(self._pin_dmabuf, memory)
+            region = KernelRegion(self, memoryview(b""), access, pin, sink)
+            region.address, region.length = memory.address, memory.length
+            return region
+        if not memory:
             # Verbs cannot register nothing. These keys open no byte to a peer.
-            return KernelRegion(self, view, access, lambda _: self.pin(own_pages(1), 0), False)
-        warn_if_children_would_crash(self.device.verbs, view)
-        return KernelRegion(self, view, access, functools.partial(self.pin, view), sink)
+            return KernelRegion(self, memory, access, lambda _: self.pin(own_pages(1), 0), False)
+        warn_if_children_would_crash(self.device.verbs, memory)
+        return KernelRegion(self, memory, access, functools.partial(self.pin, memory), sink)
 
     def pin(self, view: memoryview, flags: int) -> Pinned:
         """Register a buffer with exactly these flags."""
@@ -179,19 +184,12 @@ class KernelDomain(Owner, ProtectionDomain):
                 raise pinning_failure(f"register {len(view)} bytes on {device.name}")
             return self._own(mr, view[:])  # A view of our own, which the caller cannot release.
 
-    def _register_device_memory(self, memory: DeviceMemory, access: Access) -> KernelRegion:
-        device = self.device
-
-        def pin(flags: int) -> Pinned:
-            with self.handle as pd:
-                place = memory.offset, memory.length, memory.address, memory.fd
-                if not (mr := device.verbs.ibv_reg_dmabuf_mr(pd, *place, flags)):
-                    raise failure(f"register {memory.length} bytes of a dma-buf on {device.name}")
-                return self._own(mr, memory.owner)
-
-        region = KernelRegion(self, memoryview(b""), access, pin, True)
-        region.address, region.length = memory.address, memory.length
-        return region
+    def _pin_dmabuf(self, memory: DeviceMemory, flags: int) -> Pinned:
+        device, place = self.device, (memory.offset, memory.length, memory.address, memory.fd)
+        with self.handle as pd:
+            if not (mr := device.verbs.ibv_reg_dmabuf_mr(pd, *place, flags)):
+                raise failure(f"register {memory.length} bytes of a dma-buf on {device.name}")
+            return self._own(mr, memory.owner)
 
     def _own(self, mr: Any, memory: object) -> Pinned:
         keys = mr.lkey, mr.rkey

@@ -1,11 +1,10 @@
 """Sizes a connection from its settings, its device and the limit on locked memory."""
 
-import resource
-from pathlib import Path
 from typing import NamedTuple
 
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.errors import ConfigError
+from rdmacm_core.runtime.memlock import memlock_limit
 from rdmacm_core.verbs import Device
 
 KIB = 1024
@@ -15,13 +14,13 @@ SPARE_SLOTS = 8
 
 _SLOT_SIZE = 4 * KIB + 64  # A 4 KiB message fits with its header.
 _CREDITS, _PINNED_CREDITS = 64, 32
-_THRIFTY_SLOT_SIZE, _THRIFTY_CREDITS = KIB + 64, 16
+_THRIFTY_SLOT_SIZE, _THRIFTY_CREDITS = KIB + 64, 12
 _AMPLE_LIMIT = 64 * MIB
 _LARGEST_FRAME = 64 * KIB
 _LARGEST_POOL = 2 * MIB
 _SHORT_FRAME = 32  # The send ring starts with one slot of this size for each place in the queue.
+_PINNED_INLINE = 60  # One byte more doubles the send queue of a ConnectX.
 _READ_DEPTH = 128
-_CAP_IPC_LOCK = 14
 
 
 class Layout(NamedTuple):
@@ -47,7 +46,7 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
     """Raises `ConfigError` for settings that the device cannot honour."""
     capabilities = device.capabilities
     pinned = capabilities.pins_memory
-    limit = lockable_bytes() if pinned else None
+    limit = memlock_limit() if pinned else None
     thrifty = limit is not None and limit < _AMPLE_LIMIT
     if config.framing == "raw":
         slot_size, max_frame = config.recv_size or 64 * KIB, _SLOT_SIZE
@@ -62,13 +61,13 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
         raise ConfigError(f"recv_depth is above what device {device.name} can post")
     depth = 60 if pinned else 128  # Adapters round up to a power of two, after some spares.
     # With less than three frames, a full ring might hold no signalled request to free it.
-    ring_size = depth * _SHORT_FRAME + max(3 * max_frame, 12 * KIB if thrifty else 64 * KIB)
+    ring_size = depth * _SHORT_FRAME + max(3 * max_frame, 8 * KIB if thrifty else 64 * KIB)
     return Layout(
         slot_size=slot_size,
         slot_count=slot_count,
         send_depth=depth,
         max_frame=max_frame,
-        max_inline=64 if pinned else max_frame,
+        max_inline=_PINNED_INLINE if pinned else max_frame,
         ring_size=ring_size if pinned else 0,
         pool_size=_LARGEST_POOL if limit is None else min(limit // 32, _LARGEST_POOL),
         max_request=min(4 * MIB, capabilities.max_transfer_size),
@@ -89,15 +88,3 @@ def read_depths(config: EndpointConfig, device: Device) -> tuple[int, int]:
         # Message framing confirms by a READ, even where the user's own are turned off.
         depths.append(max(depth, min(limit, config.framing == "message")))
     return depths[0], depths[1]
-
-
-def lockable_bytes() -> int | None:
-    """The limit on locked memory, or None if it has none or CAP_IPC_LOCK lifts it."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit == resource.RLIM_INFINITY:
-        return None
-    status = Path("/proc/self/status").read_bytes()
-    capable = int(status.partition(b"\nCapEff:")[2].split()[0], 16) >> _CAP_IPC_LOCK & 1
-    # The capability counts only in the first user namespace, which maps every id.
-    ids = Path("/proc/self/uid_map")
-    return None if capable and (not ids.exists() or b"4294967295" in ids.read_bytes()) else limit

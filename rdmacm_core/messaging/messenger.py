@@ -5,7 +5,8 @@ Invariants:
   included. Everything else here needs the service lock.
 - The memory that `native` was given stays registered until `close` has ended it.
 - All that is registered here is mapped for the purpose, in whole pages, so that a forked child that
-  loses those pages loses nothing else.
+  loses those pages loses nothing else. Pinned ones are shared, since no fork moves such a page.
+- Only the pools have relaxed ordering. A frame lands in strict order, so it follows all WRITEs.
 """
 
 import errno
@@ -74,8 +75,9 @@ class Status(NamedTuple):
 
 
 def _map(pd: ProtectionDomain, size: int, access: Access) -> MemoryRegion:
+    pinned = pd.device.capabilities.pins_memory
     try:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, mmap.MAP_SHARED if pinned else mmap.MAP_PRIVATE)
     except OSError as error:
         raise RdmaOSError(f"cannot map {size} bytes: {error.strerror}", error.errno) from error
     return pd.register_view(memoryview(memory), access)
@@ -269,6 +271,8 @@ class Messenger:
 
     def _map_pool(self, least: int, access: Access) -> MemoryRegion | None:
         size = max(self.layout.pool_size, least)
+        if self._pd.device.capabilities.relaxed_ordering:
+            access |= Access.RELAXED_ORDERING
         while True:
             try:
                 return _map(self._pd, size, access)

@@ -59,12 +59,14 @@ def is_on_gpu(buffer: Any) -> bool:
     return getattr(buffer, "is_cuda", False) or hasattr(buffer, "__cuda_array_interface__")
 
 
-def export_from_gpu(array: Any) -> DeviceMemory:
+def export_from_gpu(array: Any, *, writable: bool) -> DeviceMemory:
     """Return the bytes of a contiguous CUDA tensor or array, under their own address."""
     source = array.detach() if getattr(array, "requires_grad", False) else array
     described = source.__cuda_array_interface__
     shape, (address, readonly) = described["shape"], described["data"]
     length = int(described["typestr"][2:].partition("[")[0])
+    if readonly and writable:
+        raise InvalidArgument("the array is read-only, and this access would write it")
     if not math.prod(shape):
         raise InvalidArgument("the array is empty, so it has no memory on the GPU to register")
     strides = described.get("strides") or [None] * len(shape)

@@ -324,12 +324,10 @@ class ProtectionDomain(Closeable):
         """
         access = self._checked_access(access)
         if self._takes_from_gpu(buffer):
-            with closing(export_from_gpu(buffer)) as memory:
-                if memory.readonly and access & Access.LOCAL_WRITE:
-                    raise InvalidArgument("the array is read-only, and this access would write it")
-                return self._register_device_memory(memory, access)
+            with closing(export_from_gpu(buffer, writable=bool(access & _WRITABLE))) as memory:
+                return self._register_memory(memory, access, sink=True)
         view = as_bytes(buffer, writable=bool(int(access) & _WRITABLE))
-        return self._register_for_user(view, access)
+        return self._register_memory(view, access, sink=True)
 
     def register_dmabuf(
         self,
@@ -347,9 +345,8 @@ class ProtectionDomain(Closeable):
         once this returns. Raises `Unsupported` without the capability `device_memory`, and
         `InvalidArgument` for a number that cannot be right.
         """
-        self.device.capabilities.require("device_memory", self.device.name)
         with closing(DeviceMemory(fd, length, offset, address)) as memory:
-            return self._register_device_memory(memory, self._checked_access(access))
+            return self._register_memory(memory, self._checked_access(access), sink=True)
 
     def _checked_access(self, access: Access) -> Access:
         flags, capabilities = int(access), self.device.capabilities
@@ -371,12 +368,13 @@ class ProtectionDomain(Closeable):
             self.device.capabilities.require("device_memory", self.device.name)
         return self.device.capabilities.device_memory
 
-    def _register_for_user(self, view: memoryview, access: Access) -> MemoryRegion:
-        """`register_view`, for a region that may become a READ's destination."""
-        return self.register_view(view, access)
-
-    def _register_device_memory(self, memory: DeviceMemory, access: Access) -> MemoryRegion:
-        raise Unsupported(f"device {self.device.name} lacks the capability 'device_memory'")
+    def _register_memory(
+        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool
+    ) -> MemoryRegion:
+        """With `sink`, the region must be fit to become a READ's destination."""
+        if isinstance(memory, DeviceMemory):
+            raise Unsupported(f"device {self.device.name} lacks the capability 'device_memory'")
+        return self.register_view(memory, access)
 
     @abstractmethod
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:

@@ -1,5 +1,6 @@
 """Buffers as people have them: arrays and tensors, through a real connection."""
 
+import asyncio
 import ctypes
 import gc
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import rdmacm_core as rdma
+from rdmacm_core import aio
 from rdmacm_core.verbs import as_bytes
 
 
@@ -77,6 +79,41 @@ def test_python_objects_are_refused_and_the_message_stays(pair, kind):
         with pytest.raises(rdma.InvalidArgument, match="Python objects"):
             call(OBJECTS[kind]())
     assert server.recv(timeout=30) == b"\xff" * 16
+
+
+BAD_IN_A_LIST = [
+    ("send", np.ones(8)[::2], "strided"),
+    ("send", np.array([1], object), "Python objects"),
+    ("send", "text", "str"),
+    ("recv_into", b"fixed", "read-only"),
+    ("recv_into", np.array([1], object), "Python objects"),
+]
+
+
+@pytest.mark.parametrize("rails", [1, 2])
+@pytest.mark.parametrize("api", ["blocking", "asyncio"])
+def test_an_error_says_which_buffer_of_a_list_and_moves_nothing(api, rails):
+    async def call(method, *arguments, **keywords):
+        if api == "asyncio":
+            return await method(*arguments, **keywords)
+        return await asyncio.to_thread(method, *arguments, **keywords)
+
+    async def main():
+        module, times = aio if api == "asyncio" else rdma, np.arange(2).astype("datetime64[s]")
+        listener = await call(module.listen, "iwarp://127.0.0.1:0", rails=rails)
+        connecting = call(module.connect, listener.addresses[0], rails=rails)
+        client, server = await asyncio.gather(connecting, call(listener.accept, 30))
+        listener.close()
+        await call(client.send, [b"", times])
+        for name, bad, cause in BAD_IN_A_LIST:
+            with pytest.raises((TypeError, rdma.InvalidArgument), match=f"buffer 2 .*{cause}"):
+                await call(getattr(server, name), [bytearray(8), bytearray(8), bad])
+        await call(server.recv_into, [filled := np.zeros_like(times)], timeout=30)
+        await call(server.send, b"first")
+        assert (filled == times).all() and await call(client.recv, 30) == b"first"
+        await asyncio.gather(call(client.close), call(server.close))
+
+    asyncio.run(main())
 
 
 def test_fortran_order_goes_in_memory_order_with_one_warning():

@@ -53,7 +53,7 @@ def test_any_greeting_round_trips_or_is_a_violation(start, rest):
 
 
 def test_a_whole_conversation(ends):
-    listener = ends.listen(private_data=b"hi")
+    listener = ends.listen(private_data=b"hi", recv_depth=32)
     accepted = ends.submit(listener.accept, PATIENCE)
     peer = scripted.dial(ends, listener, data=b"v1")
     assert peer.private_data == bytes.fromhex("d24d 01 02 03 02 0020 001040 0040000000") + b"hi"

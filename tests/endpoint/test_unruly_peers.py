@@ -40,7 +40,7 @@ def test_a_violation_ends_the_connection_after_what_came_before_it(ends, case):
 
 
 def test_a_peer_that_ignores_its_credits_is_cut_off_at_the_limit(ends):
-    peer, conn = scripted_pair(ends, receive_limit=1)
+    peer, conn = scripted_pair(ends, receive_limit=1, recv_depth=32)
     with contextlib.suppress(rdma.ConnectionClosed):
         for _ in range(200):
             peer.send(frame(s.DATA, b"x"))

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from rdmacm_core import Address, RdmaOSError
-from rdmacm_core.kernel import library, sysfs, transport
+from rdmacm_core.kernel import sysfs, transport
+from rdmacm_core.runtime import memlock
 from rdmacm_core.testing import Target
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.transport.registry import registry
@@ -135,7 +136,7 @@ class FakeHost:
     def limit_locked_memory(self, limit):
         """As `ulimit -l` does for a process with no CAP_IPC_LOCK."""
         self.library.settings.memlock_limit = limit
-        self._monkeypatch.setattr(library, "_may_lock_freely", lambda: False)
+        self._monkeypatch.setattr(memlock, "_may_lock_freely", lambda: False)
         real = resource.getrlimit
         limits = {resource.RLIMIT_MEMLOCK: (limit, limit)}
         self._monkeypatch.setattr(resource, "getrlimit", lambda it: limits.get(it) or real(it))

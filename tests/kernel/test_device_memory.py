@@ -10,7 +10,8 @@ import weakref
 
 import pytest
 
-from rdmacm_core import CmId, InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core import CmId, Domain, InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core.testing import connected_pair
 from rdmacm_core.testing.processes import holdings
 from rdmacm_core.testing.side import READ_WRITE, pattern, rdma, same
 from rdmacm_core.verbs import Opcode
@@ -150,3 +151,46 @@ def test_the_driver_is_not_loaded_for_host_memory(standin):
     """
     env = os.environ | {"RDMACM_LIBCUDA": str(standin.gpu_file)}
     subprocess.run([sys.executable, "-c", program], env=env, check=True)
+
+
+@on("mlx5-ib", "irdma")
+@pytest.mark.parametrize("rails", [1, 2])
+@pytest.mark.parametrize("owner", ["connection", "domain"])
+def test_a_connection_transfers_from_and_to_a_dmabuf(adapter, dmabuf, owner, rails):
+    fd, memory = dmabuf
+    domain = adapter.own(Domain())
+    client, server = adapter.connect_to(adapter.listen(domain=domain, rails=rails), rails=rails)
+    before, copy = holdings(), os.dup(fd)
+    registrar = domain if owner == "domain" else server
+    region = registrar.register_dmabuf(copy, 5000, offset=4196, access="rw")
+    os.close(copy)
+    client.write(client.register(pattern(4990)), server.export(region[10:]))
+    client.flush()
+    server.read(region[:3], client.export(client.register(b"abc", "r")))
+    assert same(memory[4196:9196], b"abc" + bytes(7) + pattern(4990))
+    for call in server.send, server.recv_into:
+        with pytest.raises(Unsupported, match="read or write"):
+            call(region, 1)
+    region.close()
+    assert not [held for held in holdings() - before if "device memory" in held]
+
+
+@on("mlx5-roce")
+def test_a_connection_registers_a_cuda_array(adapter, gpu):
+    client, server = adapter.connections()
+    gpu.memory[512:612] = pattern(100)
+    region = server.register(GpuArray(gpu.address + 512, (25,), "<f4", readonly=True), "r")
+    client.read(client.register(landing := bytearray(100)), server.export(region))
+    assert same(landing, pattern(100))
+    with pytest.raises(InvalidArgument, match="read-only"):
+        server.register(GpuArray(gpu.address, (4,), readonly=True), "w")
+
+
+def test_a_soft_connection_has_no_device_memory(dmabuf):
+    with connected_pair() as (client, _):
+        before = holdings()
+        with pytest.raises(Unsupported, match="device_memory"):
+            client.register_dmabuf(dmabuf[0], 8)
+        with pytest.raises(Unsupported, match="device_memory"):
+            client.register(GpuArray(4096, (8,)))
+        assert not [held for held in holdings() - before if "device memory" in held]

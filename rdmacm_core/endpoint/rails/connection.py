@@ -11,7 +11,6 @@ import sys
 import time
 import weakref
 from abc import abstractmethod
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -160,9 +159,8 @@ class BundledBase(BaseConnection[T]):
         self._check_open()
         with service.lock:
             pds = [rail.pd for rail in self._bundle.rails.values()]
-        with suppress(ConnectionClosed):  # A device has gone, and its rail is about to.
-            return self._bundle.registrar.register(buffer, access, pds)
-        return self._bundle.registrar.register(buffer, access, [])
+        # ConnectionClosed means that a device has gone, and that its rail is about to.
+        return self._bundle.registrar.register(buffer, access, pds, ConnectionClosed)
 
     @signals.deferring
     def export(self, region: Region) -> RemoteRegion:

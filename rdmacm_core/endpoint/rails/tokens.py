@@ -29,7 +29,7 @@ def export(region: Region) -> RemoteRegion:
 def key_on(rail: Rail, handle: int) -> Key:
     """Raises `RdmaOSError` if the rail's device cannot register the region."""
     registration = _exported.get(handle)
-    if registration is None or registration.owner not in rail.owners or registration.view is None:
+    if not registration or registration.owner not in rail.owners or registration.memory is None:
         return Key(handle)
     memory, access = registration.on(rail.pd), registration.access
     return Key(handle, memory.rkey, memory.address, memory.length, "r" in access, "w" in access)

@@ -33,15 +33,23 @@ def test_a_message_of_twice_the_limit_passes(link, own):
     assert_carries(client, server, pattern(2 * LIMIT))
 
 
-def test_a_limit_of_64_kib_is_explained_and_nothing_leaks(link):
+def test_100_connections_work_within_the_limit(link, own):
+    listener = own(rdma.listen(f"{link.transport}://{link.guest}:0?backend=kernel"))
+    address = str(listener.addresses[0])
+    pairs = [tuple(map(own, connect_to(listener, address, backend="kernel"))) for _ in range(50)]
+    for client, server in pairs:  # Both ends of each count against our one limit.
+        assert_carries(client, server, pattern(40_000))
+
+
+def test_a_limit_of_32_kib_is_explained_and_nothing_leaks(link):
     def attempt():
         with (
             rdma.listen(f"{link.transport}://{link.guest}:0?backend=kernel") as listener,
-            pytest.raises(OSError, match=r"register \d+ bytes.* 65536 bytes.*ulimit -l"),
+            pytest.raises(OSError, match=r" 32768 bytes.*ulimit -l.*locks \d+ KiB.*recv_size"),
         ):
             rdma.connect(str(listener.addresses[0]), backend="kernel", timeout=PATIENCE)
 
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, LIMIT))
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (32768, LIMIT))
     try:
         before = holdings()
         attempt()
