@@ -40,6 +40,10 @@ _Action = ctypes.c_char * 256  # Room for any platform's struct sigaction.
 _sigaction = ctypes.PyDLL(None).sigaction
 
 
+class Urgent(functools.partial[object]):
+    """Wraps the handler of a watchdog, which must get through to a section that is stuck."""
+
+
 class _Pending(NamedTuple):
     handler: Handler
     frame: FrameType | None
@@ -139,7 +143,8 @@ class _Section:
 
     def on_signal(self, number: int, signal: _Pending) -> None:
         waited = signal.since - self.pending.setdefault(number, signal).since
-        if self.depth == self.open_at or (number == _signal.SIGINT and waited > PATIENCE):
+        insists = (number == _signal.SIGINT and waited > PATIENCE) or type(signal.handler) is Urgent
+        if self.depth == self.open_at or insists:
             self.run_pending()
 
     def run_pending(self) -> None:

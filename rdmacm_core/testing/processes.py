@@ -13,6 +13,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
+from rdmacm_core.runtime.signals import Urgent
+
 T = TypeVar("T")
 
 
@@ -27,7 +29,7 @@ def watchdog(limit: float, stderr: int) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         raise Hang(f"the check hangs: it has not finished within {limit:g} s")
 
-    handler = signal.signal(signal.SIGALRM, interrupt)
+    handler = signal.signal(signal.SIGALRM, Urgent(interrupt))
     timer = signal.setitimer(signal.ITIMER_REAL, limit, limit)
     faulthandler.dump_traceback_later(max(5 * limit, 30), exit=True, file=stderr)
     try:
