@@ -28,11 +28,11 @@ async def pair(host="127.0.0.1"):
     accepted = asyncio.Queue()
     async with listen(f"rdma://{host}", accepted.put) as listener:
         comms = await connect(listener.contact_address), await accepted.get()
-    try:
-        yield comms
-    finally:
-        for comm in comms:
-            await comm.close()
+        try:
+            yield comms  # The listener stays open, since further rails join through it.
+        finally:
+            for comm in comms:
+                await comm.close()
 
 
 def owner(array):

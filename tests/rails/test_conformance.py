@@ -65,7 +65,8 @@ DESCRIBE_THE_FIRST_RAIL = {
     *("local_address", "peer_address", "private_data"),
 }
 CALL_WHAT_IS_OVERRIDDEN = {
-    *("read", "write", "read_many", "write_many", "start_read", "start_write", "close")
+    *("read", "write", "read_many", "write_many", "start_read", "start_write"),
+    *("register_dmabuf", "close"),
 }
 
 

@@ -1,4 +1,4 @@
-/* The limits and habits of each provider in rdma-core 65. docs/operating/devices.md lists their sources. */
+/* The limits and habits of each provider, as read from rdma-core 65 and Linux 6. */
 #include "standin.h"
 
 static uint32_t power_of_two(uint32_t least)
