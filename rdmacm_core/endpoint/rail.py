@@ -420,8 +420,9 @@ class Rail:
             return cause
         if lost and lost.type is EventType.DEVICE_REMOVAL:
             return DeviceRemoved(lost.cause)
-        if isinstance(refusal, DeviceRemoved) or (refusal and refusal.errno == errno.ENODEV):
-            return DeviceRemoved("the device was removed")
+        gone = isinstance(refusal, DeviceRemoved) or (refusal and refusal.errno == errno.ENODEV)
+        if gone or self.device.removed:  # The flush can come before the id's own event.
+            return DeviceRemoved(f"device {self.device.name} was removed")
         if words := detail or (lost and lost.cause):
             return ConnectionClosed(words)
         if refusal:

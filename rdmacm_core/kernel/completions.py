@@ -22,7 +22,7 @@ WC = struct.Struct("=QII4x5IHHB3x")  # struct ibv_wc
 _BATCH = lib.KERNEL_BATCH
 _STATUSES = {status.value: status for status in WcStatus}
 _OPCODES = {opcode.value: opcode for opcode in WcOpcode}
-_GRH, _WITH_IMM, _WITH_INV = lib.IBV_WC_GRH, lib.IBV_WC_WITH_IMM, lib.IBV_WC_WITH_INV
+_GRH, _WITH_IMM = lib.IBV_WC_GRH, lib.IBV_WC_WITH_IMM
 # A signal that lands on another thread does not end our sleep, so look up now and then.
 _LONGEST_SLEEP = 0.5
 
@@ -39,6 +39,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
     def __init__(self, device: "KernelDevice", depth: int) -> None:
         check_range("a completion queue's depth", depth, 1, device.attr.max_cqe, device.name)
         verbs = device.verbs
+        self._invalidated = lib.IBV_WC_WITH_INV | device.provider.invalidated_flag
         self._epoll: select.epoll | None = None
         self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs})
         if not (channel := verbs.ibv_create_comp_channel(device.context)):
@@ -97,7 +98,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
                 ntohl(imm) if flags & _WITH_IMM else None, src, slid, sl, pkey, flags & _GRH != 0,
             )))
             # fmt: on
-            if flags & _WITH_INV:
+            if flags & self._invalidated:
                 found[-1] = found[-1].with_invalidated_rkey(imm)
         _spare_batches.append(batch)
         return found

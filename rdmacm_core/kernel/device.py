@@ -101,6 +101,7 @@ class KernelDevice(Device):
         self._generation = service.generation
         self._anchor: RawId | None = None
         self._anchor_address = b""
+        self._spacer = ffi.NULL
         self._linger: Timer | None = None
         self._vectors = itertools.count(os.getpid())  # So that processes spread out too.
 
@@ -189,6 +190,8 @@ class KernelDevice(Device):
                 anchor.close()
                 raise DeviceRemoved(f"device {self.name} is gone: {error}") from error
             self._anchor = anchor
+            if depth := self.provider.spacer_depth:
+                self._spacer = self.verbs.ibv_create_cq(self.context, depth, ffi.NULL, ffi.NULL, 0)
             self.events.start()
             self._look_later()
 
@@ -205,6 +208,9 @@ class KernelDevice(Device):
         if self._anchor is None or self._users or self.handles:
             return
         self.events.stop()
+        if spacer := self._spacer:
+            self._spacer = ffi.NULL
+            self.verbs.ibv_destroy_cq(spacer)
         if self.removed:
             # librdmacm closes a dead device only when it next lists devices, and never the last
             # one. Replace its descriptors, which it may still close, and the kernel can go on.

@@ -120,6 +120,7 @@ class KernelWindow(Owner, MemoryWindow):
         rkey = self._next_rkey()
         with self.handle as mw, region.handle as mr:
             yield mw, rkey, mr
+            mw.rkey = rkey  # The provider names the window by it, and leaves this to us.
         if self._region:
             self._region.windows.discard(self)
         region.windows.add(self)

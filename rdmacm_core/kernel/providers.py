@@ -20,10 +20,14 @@ class Provider:
     unreliable_connections: bool = False
     send_with_invalidate: bool = False
     memory_windows: bool = False
+    invalidated_flag: int = 0
+    """A second flag for IBV_WC_WITH_INV: rxe passes on the kernel's own, which differs."""
     solicited_events: bool = True
     ipv6: bool = True
     device_memory: bool = True
     """It may be able to register a dma-buf."""
+    spacer_depth: int = 0
+    """The depth of a completion queue that must come before all others, and is never used."""
     # The rest is about iWARP's connection manager.
     resets_closed_port: bool = True
     """A closed TCP port gives ECONNRESET. Otherwise it gives ECONNREFUSED."""
@@ -59,6 +63,8 @@ _SIW = Provider(
     max_inline=64,
     send_with_invalidate=True,
     device_memory=False,
+    # Its provider takes a queue that is mapped at offset 0x90000 for none. This one covers that.
+    spacer_depth=32768,
     resets_closed_port=False,
 )
 
@@ -72,7 +78,7 @@ _BY_VENDOR = {
     0x001077: Provider(max_inline=220),  # qedr
     0x0019E5: Provider(max_inline=220),  # hns
     0x001414: Provider(datagrams=False, solicited_events=False),  # mana
-    0xFFFFFF: replace(_MLX, emulated=True, device_memory=False),  # rxe
+    0xFFFFFF: replace(_MLX, emulated=True, device_memory=False, invalidated_flag=4),  # rxe
     0x626D74: _SIW,
 }
 

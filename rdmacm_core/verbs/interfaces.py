@@ -412,6 +412,8 @@ class Device(ABC):
     """Its name, such as "mlx5_0"."""
     capabilities: Capabilities
     """What it can do."""
+    removed = False
+    """True once the device has been taken out of the host."""
 
     @abstractmethod
     def alloc_pd(self) -> ProtectionDomain:

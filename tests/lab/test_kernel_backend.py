@@ -26,7 +26,7 @@ def test_the_behaviour_suite_passes_on_both_devices(lab):
 def test_datagrams_pyverbs_settings_and_a_small_memlock_limit(lab):
     root = lab.spawn_checks("check_datagrams.py", "check_pyverbs.py", "check_fabrics.py")
     user = lab.spawn_checks("check_unprivileged.py", prefix=UNPRIVILEGED)
-    assert passed(user) == 6
+    assert passed(user) == 8
     assert passed(root) > 20
 
 

@@ -144,7 +144,8 @@ class WindowChecks:
     def test_binding_a_window_that_is_bound_fails(self, rig: Rig) -> None:
         loan = _Loan(rig)
         loan.server.qp.bind_window(loan.window, loan.region, _REMOTE, signaled=False)
-        assert loan.server.completions()[0].status == WcStatus.MW_BIND_ERR
+        # rxe can flush the queue before it has reported the request that failed.
+        assert loan.server.completions()[0].status in (WcStatus.MW_BIND_ERR, WcStatus.WR_FLUSH_ERR)
 
     @needs("memory_windows", "read")
     def test_binds_and_invalidations_keep_their_place_among_sends(self, rig: Rig) -> None:

@@ -5,6 +5,13 @@ import pytest
 from rdmacm_core.testing import Target, TransportSuite
 from tests.lab.harness import IWARP, ROCE
 
+# docs/operating/devices.md describes these.
+FAULTS_OF_RXE = {
+    "test_window_opens_nothing_beside_its_part": "it checks only the region's bounds",
+    "test_send_that_cannot_invalidate_ends_the_connection_on_both_sides": "it tells no sender",
+    "test_refused_request_of_the_peer_is_an_event_in_every_queue": "it raises no such event",
+}
+
 
 def target_on(link):
     return Target(
@@ -19,7 +26,9 @@ def target_on(link):
 
 class TestRxe(TransportSuite):
     @pytest.fixture
-    def target(self):
+    def target(self, request):
+        if fault := FAULTS_OF_RXE.get(request.node.originalname):
+            pytest.xfail(fault)
         return target_on(ROCE)
 
 

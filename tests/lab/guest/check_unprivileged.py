@@ -41,15 +41,15 @@ def test_100_connections_work_within_the_limit(link, own):
         assert_carries(client, server, pattern(40_000))
 
 
-def test_a_limit_of_32_kib_is_explained_and_nothing_leaks(link):
+def test_a_limit_of_16_kib_is_explained_and_nothing_leaks(link):
     def attempt():
         with (
             rdma.listen(f"{link.transport}://{link.guest}:0?backend=kernel") as listener,
-            pytest.raises(OSError, match=r" 32768 bytes.*ulimit -l.*locks \d+ KiB.*recv_size"),
+            pytest.raises(OSError, match=r" 16384 bytes.*ulimit -l.*locks \d+ KiB.*recv_size"),
         ):
             rdma.connect(str(listener.addresses[0]), backend="kernel", timeout=PATIENCE)
 
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (32768, LIMIT))
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (16384, LIMIT))
     try:
         before = holdings()
         attempt()

@@ -61,6 +61,9 @@ def restore(link):
     device = link.guest_interface
     lines = f"link set {device} up\naddress replace {link.guest6}/64 dev {device} nodad"
     subprocess.run(["ip", "-batch", "-"], input=lines.encode(), check=True)
+    if link is ROCE:  # rxe has failed its own QP for handshakes, along with ours.
+        lines = f"link delete {link.device}\nlink add {link.device} type rxe netdev {device}"
+        subprocess.run(["rdma", "-batch", "-"], input=lines.encode(), check=True)
 
 
 if __name__ == "__main__":
