@@ -26,6 +26,8 @@ class Provider:
     ipv6: bool = True
     device_memory: bool = True
     """It may be able to register a dma-buf."""
+    lends_unsignaled: bool = False
+    """It may still read an unsignalled request's memory after a later one has completed."""
     spacer_depth: int = 0
     """The depth of a completion queue that must come before all others, and is never used."""
     # The rest is about iWARP's connection manager.
@@ -63,6 +65,8 @@ _SIW = Provider(
     max_inline=64,
     send_with_invalidate=True,
     device_memory=False,
+    solicited_events=False,  # It sends the flag, and wakes nobody for one.
+    lends_unsignaled=True,
     # Its provider takes a queue that is mapped at offset 0x90000 for none. This one covers that.
     spacer_depth=32768,
     resets_closed_port=False,

@@ -180,6 +180,7 @@ class KernelQueuePair(_Receiver, QueuePair):
         native.datagrams, native.iwarp = self._datagrams, device.iwarp
         native.flushes_itself = device.provider.flushes_itself
         native.frees_early = device.provider.emulated
+        native.lends_unsignaled = device.provider.lends_unsignaled
         native.opcodes = self._opcodes
         native.max_send_sge, native.max_recv_sge = init.max_send_sge, init.max_recv_sge
         native.max_read_sge = min(init.max_send_sge, device.capabilities.max_read_sge)

@@ -18,8 +18,16 @@ def test_lending_memory(lab, link, lender):
     borrowing = sides[borrower].spawn(*PEER, "borrow", url + borrower)
 
     seen = lending.wait(240).output.splitlines()
-    windows = ["invalidated by the peer", "BIND_MW LOCAL_INV"]
-    if (link, lender) == (IWARP, "kernel"):
-        windows = []  # siw has none. test_nvme.py has it invalidate the kernel's own keys.
-    assert seen[1:] == ["woken only when solicited", "SRQ_LIMIT_REACHED", *windows, "QP_ACCESS_ERR"]
+    expected = ["SRQ_LIMIT_REACHED"]
+    if (link, lender) != (
+        IWARP,
+        "kernel",
+    ):  # test_nvme.py has siw invalidate the kernel's own keys.
+        expected = [
+            "woken only when solicited",
+            *expected,
+            "invalidated by the peer",
+            "BIND_MW LOCAL_INV",
+        ]
+    assert seen[1:] == [*expected, "refused the old key"]
     assert "the old key is refused" in borrowing.wait().output

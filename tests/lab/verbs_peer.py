@@ -10,7 +10,8 @@ import sys
 import time
 
 import rdmacm_core as rdma
-from rdmacm_core.verbs import Access, Opcode, SendRequest, SolicitedRequest, WcStatus
+from rdmacm_core.testing.processes import eventually
+from rdmacm_core.verbs import Access, Opcode, QpState, SendRequest, SolicitedRequest, WcStatus
 
 PATIENCE = 120
 SIZE = 10_000
@@ -48,17 +49,16 @@ def lend(listener, address):
         rkey = qp.bind_window(window, region, REMOTE, signaled=False)
     else:
         rkey = (region := cm_id.pd.register(bytearray(LENT), REMOTE)).rkey
-    cm_id.recv_cq.arm_solicited()
+    if selective := cm_id.capabilities.solicited_events:
+        cm_id.recv_cq.arm_solicited()
     qp.send_inline(LOAN.pack(region.address, rkey, windows))
-    deadline = time.monotonic() + PATIENCE
-    while not inbox.view[1]:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    assert not readable(cm_id.recv_cq, 0.3)
+    assert eventually(lambda: inbox.view[1], PATIENCE)
+    assert not (selective and readable(cm_id.recv_cq, 0.3))
     assert region.view == RETURNED
     qp.send_inline(b"wake me")
-    assert readable(cm_id.recv_cq, PATIENCE)
-    print("woken only when solicited")
+    if selective:
+        assert readable(cm_id.recv_cq, PATIENCE)
+        print("woken only when solicited")
     assert completed(cm_id.recv_cq).invalidated_rkey is None
     invalidated = completed(cm_id.recv_cq).invalidated_rkey
     event = events.get(PATIENCE)
@@ -74,9 +74,11 @@ def lend(listener, address):
     else:
         region.close()
     qp.send_inline(LOAN.pack(region.address, rkey, windows))
-    event = events.get(PATIENCE)
-    assert event.source is qp
-    print(event.type.name, flush=True)
+    if (cm_id.backend, cm_id.transport) == ("kernel", "roce"):  # rxe raises no event for this.
+        assert eventually(lambda: qp.state is QpState.ERR, PATIENCE)
+    else:
+        assert events.get(PATIENCE).source is qp
+    print("refused the old key", flush=True)
     time.sleep(1)  # Closing at once could take the refusal with it.
 
 

@@ -37,9 +37,10 @@ struct kernel_queue {
     bool stopped;     /* It has failed, and the device has been told to leave its memory alone. */
     int first_status; /* Of the first request that failed and was not just flushed. */
     bool datagrams, iwarp;
-    bool flushes_itself; /* The provider completes whatever it has taken. */
-    bool frees_early;    /* It reuses a request's place without waiting for a poll. */
-    unsigned opcodes;    /* A bit for each that may be posted. */
+    bool flushes_itself;   /* The provider completes whatever it has taken. */
+    bool frees_early;      /* It reuses a request's place without waiting for a poll. */
+    bool lends_unsignaled; /* TCP gets the pages of such a request, and not a copy. */
+    unsigned opcodes;      /* A bit for each that may be posted. */
     uint32_t max_send_sge, max_read_sge, max_recv_sge;
     uint32_t device_inline;
     /* Longer inline sends are copied to this ring. It has more slots than there can be requests

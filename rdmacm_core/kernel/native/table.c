@@ -15,7 +15,8 @@ static int post_send(void *queue, const struct verbs_request *requests, int coun
     if (error)
         return error;
     for (const struct verbs_request *request = requests; request < requests + count; request++) {
-        unsigned flags = request->signaled ? IBV_SEND_SIGNALED : 0;
+        bool would_lend = batch.queue->lends_unsignaled && request->opcode != VERBS_READ;
+        unsigned flags = request->signaled || would_lend ? IBV_SEND_SIGNALED : 0;
         if (!(batch.queue->opcodes >> request->opcode & 1) && !batch.error)
             batch.error = -EOPNOTSUPP;
         struct ibv_send_wr *wr = batch_add_send(&batch, request->opcode, flags, request->id, 1);

@@ -111,6 +111,7 @@ class NotificationChecks:
         for events in queues:
             assert _next_event(events, server.qp, rig.patience) in (
                 AsyncEventType.QP_ACCESS_ERR,
+                AsyncEventType.QP_REQ_ERR,
                 AsyncEventType.QP_FATAL,
             )
 

@@ -62,8 +62,8 @@ def restore(link):
     lines = f"link set {device} up\naddress replace {link.guest6}/64 dev {device} nodad"
     subprocess.run(["ip", "-batch", "-"], input=lines.encode(), check=True)
     if link is ROCE:  # rxe has failed its own QP for handshakes, along with ours.
-        lines = f"link delete {link.device}\nlink add {link.device} type rxe netdev {device}"
-        subprocess.run(["rdma", "-batch", "-"], input=lines.encode(), check=True)
+        for words in f"delete {link.device}", f"add {link.device} type rxe netdev {device}":
+            subprocess.run(["rdma", "link", *words.split()], check=True)
 
 
 if __name__ == "__main__":
