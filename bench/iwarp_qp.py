@@ -14,7 +14,7 @@ import time
 from array import array
 
 import rdmacm_core as rdma
-from rdmacm_core.verbs import Access, Opcode
+from rdmacm_core.verbs import Access, Opcode, SendRequest
 
 MEMORY = 256 << 20
 DEPTH = 1024
@@ -76,11 +76,9 @@ def plan(job):
 def drive_qp(end, job, batches, remote):
     opcode = JOBS[job][0]
     if opcode is Opcode.SEND:
+        burst = [SendRequest(opcode, [end.region[:64]], signaled=False)] * BURST
         for _ in range(SENDS // BURST):
-            end.qp._cork(True)
-            for _ in range(BURST):
-                end.qp.send_inline(bytes(64))
-            end.qp._cork(False)
+            end.qp.post_send(*burst)
     else:
         for index, spans in enumerate(batches):
             end.wait(index >= 3)

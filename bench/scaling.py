@@ -1,6 +1,7 @@
 """Checks that costs stay flat as things grow, and times start-up. Soft iWARP, two processes."""
 
 import asyncio
+import logging
 import multiprocessing
 import resource
 import statistics
@@ -37,6 +38,7 @@ async def echo_server(pipe):
         async for conn in listener:
             tasks.append(asyncio.create_task(echo(conn)))
 
+    logging.disable()  # The clients that time a first connection leave with no goodbye.
     tasks = []
     async with aio.listen("iwarp://127.0.0.1:0") as listener:
         tasks.append(asyncio.create_task(accept_all()))

@@ -55,7 +55,11 @@ void engine_hand_back(struct soft_engine *engine)
 
 void engine_enter(struct soft_engine *engine)
 {
-    pthread_mutex_lock(&engine->lock);
+    if (pthread_mutex_trylock(&engine->lock)) {
+        engine->waiting++;
+        pthread_mutex_lock(&engine->lock);
+        engine->waiting--;
+    }
 }
 
 /* Whoever sleeps on the descriptor must learn that the engine now waits to write. */

@@ -11,6 +11,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +22,7 @@
 
 #define LEASE_NS 2000000
 #define REMINDER_NS 100000
+#define GIVE_WAY_NS 200000
 #define MOST_REMINDERS 64
 #define LINGER_MS 50 /* so that a loop of short connections does not restart the thread */
 
@@ -132,6 +134,15 @@ static void run_reminders(void)
     }
 }
 
+/* The lock is not fair. During a long transfer we would have it again before a caller has woken. */
+static void give_way(const struct soft_engine *engine)
+{
+    uint64_t end = engine->waiting ? monotonic_ns() + GIVE_WAY_NS : 0;
+
+    while (end && engine->waiting && monotonic_ns() < end)
+        sched_yield();
+}
+
 static void on_ready(int fd, struct soft_engine **parked)
 {
     pthread_mutex_lock(&lock);
@@ -142,6 +153,7 @@ static void on_ready(int fd, struct soft_engine **parked)
     if (!engine)
         return;
 
+    give_way(engine);
     engine_enter(engine);
     if (engine->fd == fd) {
         engine->armed_events = 0;

@@ -174,6 +174,7 @@ struct soft_engine {
     pthread_mutex_t lock;
     atomic_int references;
     bool shared, parked;
+    _Atomic uint16_t waiting; /* for the lock; it lies in what was padding when the ABI was fixed */
     int fd, followers;
     uint32_t armed_events, sleeper_events;
     uint64_t driven_at;
