@@ -28,7 +28,8 @@ class Cables:
         self._on_both("nft", f"table inet cables {{ {chain}; }}")
 
     def limit(self, link, megabits):
-        shape = f"tbf rate {megabits}mbit burst 64kb limit 8mb"
+        # With a burst below one GSO packet, the sender's own thread would pace each segment of it.
+        shape = f"tbf rate {megabits}mbit burst 128kb limit 8mb"
         self._on_both("tc", *f"qdisc replace dev rail{link} root {shape}".split())
 
     def take_down(self, link):
