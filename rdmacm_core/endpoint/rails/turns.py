@@ -22,6 +22,8 @@ from rdmacm_core.runtime.workers import start_thread
 
 LEAD_TIME = 0.01
 """Seconds for which a caller that waits does the work itself, and so holds signals back."""
+SPIN_TIME = 0.0002
+"""For the first of those it does not sleep, since waking takes longer than a quick answer."""
 
 
 class Turns:
@@ -92,7 +94,10 @@ class Turns:
             self._thread_waits.modify(self._news, 0)
             now = time.monotonic()
             deadline = min(deadline, now + LEAD_TIME)
+            spin_until = min(deadline, now + SPIN_TIME)
             while not (ready() or self._stopped):
+                while not self._leader_waits.poll(0) and (now := time.monotonic()) < spin_until:
+                    os.sched_yield()
                 self._leader_waits.poll(1e3 * max(min(deadline, self._due) - now, 0))
                 self._work(polls=True)
                 if (now := time.monotonic()) >= deadline:
