@@ -6,7 +6,7 @@ UCXX ?= $(BIN)/python
 ENGINES ?= $(BIN)/python
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-network test-released test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -14,7 +14,7 @@ demo: $(VENV)/.built
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
-test-burst test-network test-released: test-%: $(VENV)/.built $(VENV)/.extra-test
+test-burst test-network test-released test-slow: test-%: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m $* $(ARGS)
 
 test-adapters: $(VENV)/.built $(VENV)/.extra-test

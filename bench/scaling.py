@@ -80,7 +80,7 @@ def many_connections(count):
     conns = [rdma.connect(url) for _ in range(count)]
     per_connection = (time.perf_counter() - began) / count
     message, times = bytes(4096), []
-    for _ in range(48):  # Enough to touch every receive slot.
+    for _ in range(80):  # Enough to touch every receive slot.
         for conn in conns:
             began = time.perf_counter()
             conn.send(message)

@@ -23,6 +23,8 @@ from rdmacm_core.verbs import QpState
 from tests.support.example import load_example, registered
 from tests.support.targets import SOFT_TARGETS
 
+pytestmark = pytest.mark.slow
+
 THREADS = 4
 STEPS = 1500
 LIVE_IDS = 16

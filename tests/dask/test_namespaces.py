@@ -14,7 +14,7 @@ from tests.support.namespaces import Namespace, require_namespaces, running
 JOBS = Path(__file__).with_name("jobs.py")
 HOSTS = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from tests.endpoint.scripted import PATIENCE
 from tests.support.schedule import on_schedule
 from tests.support.targets import SOFT_TARGETS
 
-pytestmark = pytest.mark.parametrize("name", SOFT_TARGETS)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", SOFT_TARGETS)]
 LOOPS = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
 

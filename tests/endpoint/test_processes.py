@@ -26,6 +26,7 @@ def finished(process):
     return output
 
 
+@pytest.mark.slow
 def test_a_gibibyte_each_way_at_once_between_empty_messages(client):
     def message(seed):
         return hashlib.shake_128(seed).digest(999_983) * 1074
@@ -192,6 +193,7 @@ def test_a_signal_handler_may_close_the_connection_that_it_interrupts(client):
 
 
 @pytest.mark.parametrize("scheme", ["iwarp", "roce", "ib"])
+@pytest.mark.slow
 def test_running_out_of_descriptors_at_any_step_is_an_error_and_leaks_none(python, scheme):
     program = """
         import gc, logging, os, resource, threading, time
@@ -239,6 +241,7 @@ def test_running_out_of_descriptors_at_any_step_is_an_error_and_leaks_none(pytho
     assert int(finished(python(program, f"{scheme}://{own_loopback()}:0?backend=soft"))) > 3
 
 
+@pytest.mark.slow
 def test_one_asyncio_server_holds_2000_connections_cheaply(python):
     program = """
         import asyncio, os, resource

@@ -103,6 +103,7 @@ def test_ping_works(installed):
             server.kill()
 
 
+@pytest.mark.slow
 def test_example_passes_the_suite_as_its_author_runs_it(installed):
     # A clean environment need not have pytest, so lend it ours, after its own packages.
     lend = f"import sys; sys.path.append({str(Path(pytest.__file__).parents[1])!r})"

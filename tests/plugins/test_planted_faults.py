@@ -9,6 +9,8 @@ import pytest
 
 from tests.plugins import planted
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -157,6 +157,7 @@ def test_a_listener_says_that_it_turned_a_larger_mtu_away(own, caplog, monkeypat
     assert f"turned away {source}, which asked for a RoCE MTU of 4096 where ours is 1024" in warning
 
 
+@pytest.mark.slow
 def test_a_bad_network_loses_no_connection_and_no_byte(own):
     timers = {"cm_response_timeout": 11, "ack_timeout": 14}
     hosts = loopback_host(), loopback_host()
