@@ -8,8 +8,6 @@ from gevent import monkey
 monkey.patch_all({arguments})
 import threading, rdmacm_core as rdma
 
-pytestmark = pytest.mark.slow
-
 def echo():
     with listener.accept(30) as conn:
         conn.send(conn.recv(30))
