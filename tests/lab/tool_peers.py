@@ -106,7 +106,10 @@ def disconnect(cm_id):
 
 
 def cmtime(peer):
-    for cm_id in [peer.join() for _ in range(CONNECTIONS)]:
+    ids = [peer.join() for _ in range(CONNECTIONS)]
+    if peer.is_client and peer.transport == "iwarp":
+        time.sleep(3)  # Linux crashes if siw sees the end before it has noticed our first frame.
+    for cm_id in ids:
         (disconnect if peer.is_client else await_end)(cm_id)
 
 

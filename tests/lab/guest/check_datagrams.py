@@ -44,7 +44,10 @@ def send_all(cm_id, region, destination):
 
 
 def receive_all(cm_id):
-    taken = take_all(cm_id.recv_cq)
+    return checked(take_all(cm_id.recv_cq))
+
+
+def checked(taken):
     assert {(each.opcode, each.byte_len) for each in taken} == {(WcOpcode.RECV, SLOT)}
     assert all(each.imm_data == each.src_qp for each in taken)
     return taken
@@ -84,10 +87,13 @@ def test_member_hears_mckey(cm_id, own, spawn):
     cm_id.bind_addr((ROCE.guest, 0))
     prepare(cm_id, own)
     cm_id.join_multicast(GROUP, timeout=PATIENCE)
-    # It exits without waiting for its sends, and so loses the last ones.
-    sender = spawn("mckey", "-m", GROUP, "-b", ROCE.guest, "-s", "-C", 100 * COUNT)
-    receive_all(cm_id)
-    assert "return status 0" in output_of(sender)
+    taken = []
+    while len(taken) < COUNT:  # It exits without waiting for its sends, and so loses the last ones.
+        sender = spawn("mckey", "-m", GROUP, "-b", ROCE.guest, "-s", "-C", 100 * COUNT)
+        assert "return status 0" in output_of(sender)
+        assert (heard := cm_id.recv_cq.poll(timeout=PATIENCE))
+        taken += heard
+    checked(taken)
 
 
 def test_send_only_member_is_heard_by_mckey_and_hears_nothing(cm_id, own, spawn):
