@@ -91,7 +91,8 @@ def test_member_hears_mckey(cm_id, own, spawn):
     while len(taken) < COUNT:  # It exits without waiting for its sends, and so loses the last ones.
         sender = spawn("mckey", "-m", GROUP, "-b", ROCE.guest, "-s", "-C", 100 * COUNT)
         assert "return status 0" in output_of(sender)
-        assert (heard := cm_id.recv_cq.poll(timeout=PATIENCE))
+        heard = cm_id.recv_cq.poll(timeout=PATIENCE)
+        assert heard
         taken += heard
     checked(taken)
 
