@@ -24,6 +24,8 @@ class LimitReached(Exception):
 
 KINDS = TimeoutError, LimitReached, KeyboardInterrupt, ValueError
 raised = []
+# Python drops what a handler raises inside a finalizer, and a Thread that is collected runs one.
+clients = []
 
 
 def interrupt(number, frame):
@@ -77,12 +79,13 @@ def serve_one(step, delay):
     took = 0
     if listener := timed("listen", lambda: rdma.listen("iwarp://127.0.0.1:0")):
         with listener:
-            (thread := threading.Thread(target=client)).start()
+            clients.append(threading.Thread(target=client))
+            clients[-1].start()
             taker = listener.get_request() if step == "request" else listener
             if conn := timed("request" if step == "request" else "accept", taker.accept):
                 conn.abort()
             del taker
-        thread.join()
+        clients[-1].join()
     return took
 
 

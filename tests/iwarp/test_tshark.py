@@ -44,7 +44,8 @@ def need(condition, what):
 
 
 def check_with_tshark(path):
-    command = ["tshark", "-r", path, "-V"]
+    # Or a free port that some other protocol has registered would be read as that.
+    command = ["tshark", "-r", path, "-V", "-o", "tcp.try_heuristic_first:TRUE"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     opcodes = collections.Counter(
         line.split("OpCode: ")[1].split(" (")[0] for line in text.splitlines() if "OpCode: " in line
