@@ -10,6 +10,10 @@ def test_status_and_output_come_back_from_the_guest(lab):
     assert (process.returncode, process.output) == (3, "two  words\n")
 
 
+def test_the_guest_has_both_cpus(lab):
+    assert lab.guest.run("nproc").output == "2\n"
+
+
 def test_stopping_a_guest_process_ends_it(lab):
     with lab.guest.spawn("sleep", "60") as sleeper:
         lab.guest.run("test", "-d", f"/proc/{sleeper.pid}")
