@@ -81,7 +81,11 @@ def test_a_message_from_a_region_to_a_region_is_never_copied(host, adapter, api,
         client, server = await awaited_pair(adapter)
         source, sink = regions(client, server)
         with host.library.counting() as grown:
-            await asyncio.gather(server.recv_into(sink), client.send(source))
+            receiving = asyncio.create_task(server.recv_into(sink))
+            await asyncio.sleep(0)  # The task starts, and gives other tasks a turn before it waits.
+            await asyncio.sleep(adapter.quiet)
+            await client.send(source)
+            assert await receiving == size
         await asyncio.gather(client.close(), server.close())
         return grown
 
