@@ -92,7 +92,10 @@ class PipeId(unix.UnixId):
         return tuple(opened)
 
     def on_stranger(self):
-        token = os.read(self.door, TOKEN_SIZE).decode()
+        try:
+            token = os.read(self.door, TOKEN_SIZE).decode()
+        except BlockingIOError:  # A reader is now and then called with nothing to read.
+            return
         if pipes := self.open_clients_pipes(token):
             stream = FrameStream(
                 pipes,
