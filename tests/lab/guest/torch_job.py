@@ -18,6 +18,7 @@ def run_rank(rank, store):
         dist.all_reduce(tensor := torch.arange(count) * (rank + 1))
         assert torch.equal(tensor, torch.arange(count) * 3)
     print("summed on", *{each.device for each in rdmacm_core.resources()}, flush=True)
+    dist.barrier()  # A rank that leaves ends the connection, which frees what the other would list.
     dist.destroy_process_group()
 
 
