@@ -109,7 +109,7 @@ class Address:
 
         A host that is empty or `*` is the IPv4 wildcard.
         """
-        if not isinstance(port, int) or not 0 <= port <= 65535:
+        if not isinstance(port, int) or isinstance(port, bool) or not 0 <= port <= 65535:
             raise ConfigError(f"port {port!r} of {host!r} must be a number from 0 to 65535")
         if not isinstance(host, str) or not host.isprintable() or set(host) & set(" /?#@[]"):
             raise ConfigError(f"{host!r} is neither an IP address nor a host name")

@@ -6,18 +6,19 @@ import os
 import re
 from collections.abc import Collection
 
+from rdmacm_core.config.layers import Layer
 from rdmacm_core.transport.registry import registry
 
 log = logging.getLogger("rdmacm.config")
 
 _PREFIX = "RDMACM_"
 
-Variables = dict[str | None, list[tuple[str, dict[str, str]]]]
-"""Each one's name and setting, under the endpoint that it is for, or under None if for all."""
 
-
-def read_variables(fields: Collection[str], endpoints: Collection[str] = ()) -> Variables:
-    found: Variables = {endpoint: [] for endpoint in (None, *endpoints)}
+def read_variables(
+    fields: Collection[str], endpoints: Collection[str] = ()
+) -> dict[str | None, list[Layer]]:
+    """A layer for each, under the endpoint that it is for, or under None if it is for all."""
+    found: dict[str | None, list[Layer]] = {endpoint: [] for endpoint in (None, *endpoints)}
     for name, value in sorted(os.environ.items()):
         if not name.startswith(_PREFIX) or not value.strip():
             continue
@@ -25,11 +26,11 @@ def read_variables(fields: Collection[str], endpoints: Collection[str] = ()) -> 
         if parts[0] == "endpoints" and len(parts) > 2:
             named = [each for each in endpoints if _spelling(each) == parts[1]]
             for endpoint in named:
-                found[endpoint].append((name, {".".join(parts[2:]): value}))
+                found[endpoint].append((f"variable {name}", {".".join(parts[2:]): value}))
             if endpoints and not named:
                 log.warning("%r is ignored: the file has no such endpoint", name)
         elif len(parts) > 1 or parts[0] in fields:
-            found[None].append((name, {".".join(parts): value}))
+            found[None].append((f"variable {name}", {".".join(parts): value}))
         # Not an error, since the prefix also serves things that are not settings.
         elif meant := _near_miss(parts[0], fields):
             log.warning("%r is ignored; did you mean %s%s?", name, _PREFIX, meant.upper())

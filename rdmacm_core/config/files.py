@@ -1,6 +1,5 @@
 """Config files: `[defaults]`, then `[endpoints.NAME]`, then the environment."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -8,11 +7,18 @@ from typing import Any
 
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.formats import read_document
-from rdmacm_core.config.layers import Layers
+from rdmacm_core.config.layers import build
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
-from rdmacm_core.transport.settings import as_table, quoted, tidy_key, unique, unknown_key
+from rdmacm_core.transport.settings import (
+    as_table,
+    did_you_mean,
+    quoted,
+    tidy_key,
+    unique,
+    unknown_key,
+)
 
 FORMAT_VERSION = 1
 _SECTIONS = ("$schema", "version", "defaults", "endpoints")
@@ -27,9 +33,7 @@ class _Endpoints(dict[str, EndpointConfig]):
     path: str
 
     def __missing__(self, name: object) -> EndpointConfig:
-        nearest = difflib.get_close_matches(str(name), self, 1)
-        hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-        names = ", ".join(map(repr, self))
+        hint, names = did_you_mean(str(name), self), ", ".join(map(repr, self))
         raise UnknownEndpoint(f"{self.path} has no endpoint {name!r}{hint}; it has {names}")
 
 
@@ -45,16 +49,12 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
     endpoints.path = path
     problems: list[str] = []
     for name, table in tables.items():
-        origin = f"{path}: endpoints.{name}"
-        layers = Layers(origin)
+        origin = f"endpoints.{name}"
+        layers = [("defaults", defaults), (origin, table), *variables[None], *variables[name]]
         try:
-            layers.add(defaults, f"{path}: defaults")
-            layers.add(table, origin)
-            for variable, setting in variables[None] + variables[name]:
-                layers.add(setting, f"{path}: variable {variable}")
-            endpoints[name] = layers.build(EndpointConfig)
+            endpoints[name] = build(EndpointConfig, layers, origin)
         except ConfigError as error:
-            problems += str(error).splitlines()
+            problems += [f"{path}: {line}" for line in str(error).splitlines()]
     if problems:
         raise ConfigError("\n".join(dict.fromkeys(problems)))
     return MappingProxyType(endpoints)

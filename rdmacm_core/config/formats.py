@@ -25,23 +25,18 @@ def read_document(path: str) -> Any:
             data = file.read(MAX_FILE_SIZE + 1)
         if len(data) > MAX_FILE_SIZE:
             raise ConfigError("a config file may have at most 1 MiB")
-        return parse(_decode(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        # No-break spaces come with text that is pasted from a web page.
+        return parse(text.replace("\xa0", " "))
     except OSError as error:
         raise ConfigError(f"cannot read it: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     except RecursionError:
         raise ConfigError("it is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(str(error)) from None
-
-
-def _decode(data: bytes) -> str:
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    # No-break spaces come with text that is pasted from a web page.
-    return io.StringIO(text, newline=None).read().replace("\xa0", " ")
 
 
 def _parse_toml(text: str) -> Any:
@@ -57,7 +52,7 @@ def _parse_toml(text: str) -> Any:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text if text.strip() else "{}", object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         before, found = text[: error.pos].rstrip(), text[error.pos :][:1]
         hint = _NEEDS_QUOTES if before and found else ""
@@ -85,13 +80,12 @@ def _parse_yaml(text: str) -> Any:
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
     try:
-        return yaml.load(text, Loader)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise ConfigError(f"not valid YAML: {error.problem}{place}") from None
-    except (yaml.YAMLError, KeyError, AttributeError) as error:  # The last two: a misused tag.
-        raise ConfigError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+        # Given a stream, PyYAML names the line in an error and does not quote it.
+        return yaml.load(io.StringIO(text), Loader)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"not valid YAML: {' '.join(str(error).split())}") from None
+    except (LookupError, AttributeError):
+        raise ConfigError("not valid YAML: a value does not fit its tag, such as !!int") from None
 
 
 def _is_blank_allow_list(key: Any, value: Any) -> bool:

@@ -16,27 +16,23 @@ from pydantic import (
     TypeAdapter,
     WithJsonSchema,
 )
-from pydantic_core import core_schema
+from pydantic_core import PydanticKnownError, core_schema
 
 from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
-from rdmacm_core.config.layers import Layers
+from rdmacm_core.config.layers import build, read_layer
 from rdmacm_core.config.urls import parse_target, transport_name
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
-    BadKey,
     BadSettings,
     Settings,
     TransportSettings,
     quoted,
     split_list,
     tidy_key,
-    unknown_key,
 )
 from rdmacm_core.transport.units import Duration, Size
-
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def _source(value: object) -> Address:
@@ -56,14 +52,14 @@ def _transports(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(transport_name, names)))
 
 
-def _networks(value: Any) -> tuple[Network, ...] | None:
+def _networks(value: Any) -> Any:
     if value is None:
         return None
-    value = split_list(value)
-    return tuple(map(_network, value if isinstance(value, list | tuple) else [value]))
+    items = split_list(value)
+    return tuple(map(_network, items if isinstance(items, list | tuple) else [items]))
 
 
-def _network(value: object) -> Network:
+def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     text = str(value).strip() if not isinstance(value, list | dict) else ""
     try:
         interface = ipaddress.ip_interface(text)
@@ -74,20 +70,12 @@ def _network(value: object) -> Network:
     return interface.network
 
 
-def _texts(values: tuple[object, ...] | None) -> list[str] | None:
-    return None if values is None else [str(value) for value in values]
-
-
-_AS_TEXTS = PlainSerializer(_texts)
+_AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), when_used="unless-none")
 _TEXT_OR_TEXTS = WithJsonSchema({"type": ["string", "array", "null"], "items": {"type": "string"}})
-# `Layers` has parsed these already, since a URL may set other fields too.
-if TYPE_CHECKING:
-    _Addresses = tuple[Address, ...]
-else:
-    # Any, because pydantic-settings demands JSON of a variable for a tuple.
-    _Addresses = Annotated[
-        Any, PlainValidator(lambda parsed: tuple(parsed or ())), _AS_TEXTS, _TEXT_OR_TEXTS
-    ]
+# `read_layer` has parsed these already, since a URL may set other fields too.
+# Any, because pydantic-settings demands JSON of a variable for a tuple.
+_Addresses = Annotated[Any, PlainValidator(lambda given: given or ()), _AS_TEXTS, _TEXT_OR_TEXTS]
+_Name = Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=registry.names()))]
 _Source = Annotated[
     Address, PlainValidator(_source), PlainSerializer(str), WithJsonSchema({"type": "string"})
 ]
@@ -100,10 +88,12 @@ class _Table(NamedTuple):
     values: dict[str, Any]
 
 
-def _check_table(table: _Table | BadKey) -> TransportSettings:
-    if isinstance(table, BadKey):
-        raise table
-    return TypeAdapter(registry.plugin(table.transport).settings).validate_python(table.values)
+def _check_table(table: object) -> Any:
+    if not isinstance(table, _Table):
+        raise PydanticKnownError("extra_forbidden")
+    model = registry.plugin(table.transport).settings
+    # Not `model_validate`, whose `ConfigError` would lose the locations.
+    return model.__pydantic_validator__.validate_python(table.values)
 
 
 class EndpointConfig(Settings):
@@ -118,7 +108,7 @@ class EndpointConfig(Settings):
 
     address: _Addresses = ()
     """Where to listen or connect: host:port or a URL, or a list for a host with several NICs."""
-    transports: Annotated[tuple[str, ...], AfterValidator(_transports)] | None = None
+    transports: Annotated[tuple[_Name, ...], AfterValidator(_transports)] | None = None
     """A listener opens all, and a client takes the first that works. By default, as rdma://."""
     backend: Literal["kernel", "soft"] | None = None
     """Use only this backend. By default kernel if a device owns the address, else soft."""
@@ -153,9 +143,9 @@ class EndpointConfig(Settings):
     keepalive_timeout: Duration = Field(20.0, gt=0)
     """How long a probe may go unanswered before the connection is ended."""
 
-    max_message_size: Size = Field(1 << 30, ge=1, lt=1 << 63)
+    max_message_size: Size = Field(1 << 30, lt=1 << 63)
     """The largest message that this side takes."""
-    receive_limit: Size = Field(64 << 20, ge=1, lt=1 << 63)
+    receive_limit: Size = Field(64 << 20, lt=1 << 63)
     """How much a connection holds in unread messages before the peer is held back."""
     recv_size: Size | None = Field(None, ge=256, le=16 << 20)
     """The size of each posted receive."""
@@ -185,25 +175,19 @@ class EndpointConfig(Settings):
 
         Raises `ConfigError`, which names the variable, if one of them has a bad value.
         """
-        layers = Layers()
-        for variable, setting in read_variables(cls.model_fields)[None]:
-            layers.add(setting, f"variable {variable}")
-        return layers.build(cls)
+        return build(cls, read_variables(cls.model_fields)[None])
 
     def replace(self, /, **settings: Any) -> Self:
         """Return a copy with these settings changed, or raise `ConfigError` if one is bad.
 
         A transport's table is changed key by key: `replace(roce={"tos": 106})` keeps `roce.mtu`.
         """
-        layers = Layers()
-        layers.add_checked(self)
-        layers.add(settings)
-        return layers.build(type(self))
+        return build(type(self), [("", self), ("", settings)])
 
     @property
     def addresses(self) -> tuple[Address, ...]:
         """Where to listen or connect. One whose `transport` is set is for that one alone."""
-        return self.address
+        return tuple(self.address)
 
     @property
     def source_address(self) -> Address | None:
@@ -223,29 +207,25 @@ class EndpointConfig(Settings):
         return self.settings.get(name) or registry.plugin(name).settings()
 
     def __repr_args__(self) -> Any:
-        given = self.model_dump(mode="json", exclude_unset=True)
-        return list(given.items())
+        return self.model_dump(mode="json", exclude_unset=True).items()
+
+    @classmethod
+    def _known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *registry.names()]
 
     @classmethod
     def _arrange(cls, given: Any) -> dict[str, Any]:
         """A URL stands for its address, and flat keys such as "roce.tos" go into their tables."""
-        layers = Layers()
-        if isinstance(given, EndpointConfig):
-            layers.add_checked(given)
-        else:
-            layers.add(given if isinstance(given, Mapping) else {"address": given})
-        fields = {tidy_key(name): name for name in cls.model_fields}
-        aliases = {tidy_key(each.alias or name): name for name, each in cls.model_fields.items()}
-        tables = {tidy_key(name): name for name in registry.names()}
+        layer = read_layer(given if isinstance(given, Mapping | Settings) else {"address": given})
+        names = {tidy_key(each.alias or name): name for name, each in cls.model_fields.items()}
+        names |= {tidy_key(name): name for name in cls._known_keys()}
         arranged: dict[str, Any] = {}
-        for key, value in layers.values.items():
+        for key, value in layer.items():
             head, _, rest = key.partition(".")
-            if field := fields.get(key) or aliases.get(key):
-                arranged[field] = value
-            elif name := tables.get(head):
+            if (name := names.get(head, head)) in registry.names():
                 arranged.setdefault(name, _Table(name, {})).values[rest] = value
             else:
-                arranged[key] = BadKey(unknown_key(head, [*fields, *tables]))
+                arranged[names.get(key, key)] = value
         return arranged
 
     def _check_together(self) -> None:
@@ -272,10 +252,7 @@ class EndpointConfig(Settings):
             plugin.name: core_schema.typed_dict_field(TypeAdapter(plugin.settings).core_schema)
             for plugin in registry.plugins()
         }
-        properties = definition["properties"]
-        properties |= handler(core_schema.typed_dict_schema(tables))["properties"] | properties
-        with suppress(KeyError):  # A subclass may have narrowed the field.
-            properties["transports"]["anyOf"][0]["items"] = {"enum": list(tables)}
+        definition["properties"] |= handler(core_schema.typed_dict_schema(tables))["properties"]
         definition["additionalProperties"] = False
         if handler.mode == "validation":
             definition["type"] = ["object", "string"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rdmacm_core.address import Address
-from rdmacm_core.config.layers import Layers
+from rdmacm_core.config.layers import build
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
@@ -40,22 +40,15 @@ def resolve(
 def _resolve(
     target: Target, config: EndpointConfig | None, overrides: Mapping[str, Any]
 ) -> EndpointConfig:
-    layers = Layers()
-    if isinstance(config, EndpointConfig):
-        layers.add_checked(config)
-    elif config is not None:
+    if not isinstance(config, EndpointConfig | None):
         raise ConfigError(
             "config must be an EndpointConfig, such as load_config(path)[name], "
             f"not {type(config).__name__}"
         )
-    if isinstance(target, EndpointConfig):
-        layers.add_checked(target)
-    elif target is not None:
-        layers.add({"address": target}, quoted(target) if isinstance(target, str) else "")
-    layers.add(overrides)
     # A subclass has fields and defaults of its own.
-    model = EndpointConfig
-    for given in (config, target):
-        if isinstance(given, model):
-            model = type(given)
-    return layers.build(model)
+    model = type(config) if config else EndpointConfig
+    if isinstance(target, model):
+        model = type(target)
+    place = target if isinstance(target, EndpointConfig | None) else {"address": target}
+    origin = quoted(target) if isinstance(target, str) else ""
+    return build(model, [("", config), (origin, place), ("", overrides)])

@@ -2,12 +2,12 @@
 
 import re
 import socket
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 
 from rdmacm_core.address import Address
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
-from rdmacm_core.transport.settings import quoted
+from rdmacm_core.transport.settings import from_json, quoted, split_list
 
 ANY_TRANSPORT = "rdma"
 
@@ -20,29 +20,37 @@ def transport_name(text: str) -> str:
     return registry.plugin(name if name in registry.names() else name.lower()).name
 
 
+def parse_targets(value: object) -> tuple[tuple[Address, ...], Query]:
+    """One target or several, in a list or in one text, and all of their settings."""
+    text = items = from_json(value)
+    if isinstance(text, str):
+        # A query or a plugin's address has commas of its own.
+        is_url = "://" in text or "?" in text
+        items = re.split(r",(?=\s*[\w-]+://)", text) if is_url else split_list(text)
+    elif not isinstance(items, list | tuple) or any(isinstance(each, int) for each in items):
+        items = [items]  # A number among them is the port of (host, port).
+    parsed = [parse_target(each) for each in items]
+    if isinstance(text, str) and parsed[-1][0].port:
+        for written, (address, _) in zip(items, parsed, strict=True):
+            if not address.port and not address.opaque and not re.search(r":[0*]\s*$", written):
+                raise ConfigError(f"{address.host} has no port in {quoted(text)}; give it its own")
+    once = {(address, address.transport): address for address, _ in parsed}
+    return tuple(once.values()), list(dict.fromkeys(pair for _, some in parsed for pair in some))
+
+
 def parse_target(target: object) -> tuple[Address, Query]:
     """An address, whose `transport` is set if a scheme names one, and the settings after it."""
-    if isinstance(target, str):
-        return _parse_url(target.strip())
-    if isinstance(target, Address):
-        address = target if target.opaque else Address.checked(target.host, target.port)
-        return address.on(_scheme(target.transport or ANY_TRANSPORT)), []
-    if is_socket_address(target) and isinstance(target, tuple):
-        host, port, *ipv6 = target
-        if ipv6 and ipv6[1] and "%" not in host:
-            host = f"{host}%{_interfaces().get(ipv6[1], ipv6[1])}"
-        return Address.checked(host, port), []
+    match target:
+        case str():
+            return _parse_url(target.strip())
+        case Address():
+            address = target if target.opaque else Address.checked(target.host, target.port)
+            return address.on(_scheme(target.transport or ANY_TRANSPORT)), []
+        case tuple([str(host), int(port), int(), int(scope)]) if scope and "%" not in host:
+            return Address.checked(f"{host}%{_interfaces().get(scope, scope)}", port), []
+        case tuple([str(host), int(port)] | [str(host), int(port), int(), int()]):
+            return Address.checked(host, port), []
     raise ConfigError(f"{quoted(target)} is not a URL or an address such as 'storage-1:7471'")
-
-
-def is_socket_address(value: object) -> bool:
-    """True for (host, port), and for IPv6's (host, port, flow, scope)."""
-    return (
-        isinstance(value, tuple)
-        and len(value) in (2, 4)
-        and isinstance(value[0], str)
-        and all(isinstance(number, int) and not isinstance(number, bool) for number in value[1:])
-    )
 
 
 def _scheme(text: str) -> str | None:
@@ -92,7 +100,7 @@ def _parse_setting(item: str) -> tuple[str, str]:
     if not equals:
         raise ConfigError(f"{quoted(item)} in the URL has no value; write key=value")
     # Keep a "%" before digits in a bracketed address: it starts a zone.
-    return unquote(key), value if "[" in value else unquote(value.replace("+", " "))
+    return unquote(key), value if "[" in value else unquote_plus(value)
 
 
 def _interfaces() -> dict[int, str]:

@@ -1,6 +1,5 @@
 """Finds plugins in the entry-point group `rdmacm`, and loads each when it is first needed."""
 
-import difflib
 import functools
 import logging
 import os
@@ -15,7 +14,7 @@ from rdmacm_core.errors import ConfigError
 from rdmacm_core.runtime import signals
 from rdmacm_core.transport import hooks
 from rdmacm_core.transport.contract import CONTRACT_VERSION, BackendSpec, Plugin, Transport
-from rdmacm_core.transport.settings import TransportSettings
+from rdmacm_core.transport.settings import TransportSettings, did_you_mean
 
 log = logging.getLogger("rdmacm.plugins")
 
@@ -91,8 +90,7 @@ class Registry:
                 return self._plugins[name]
         if name in self.failures:
             raise ConfigError(f"transport {name!r} failed to load: {self.failures[name]}")
-        nearest = difflib.get_close_matches(name, self.names(), 1)
-        hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+        hint = did_you_mean(name, self.names())
         raise ConfigError(f"unknown transport {name!r}{hint}; installed: {', '.join(self.names())}")
 
     def plugins(self) -> list[Plugin]:

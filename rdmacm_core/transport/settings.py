@@ -9,7 +9,7 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
@@ -27,6 +27,7 @@ from pydantic_core import PydanticCustomError
 from rdmacm_core.errors import ConfigError
 
 _NOTHING = ("", "none", "null")
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxother = 120
@@ -39,12 +40,14 @@ def tidy_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def unknown_key(key: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word[:100], known, 1)
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
     """What to say of a key that does not exist."""
-    names = sorted(known)
-    nearest = difflib.get_close_matches(key[:100], names, 1)
-    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-    return f"unknown key{hint}; allowed: {', '.join(names) or 'none'}"
+    return f"unknown key{did_you_mean(key, known)}; allowed: {', '.join(sorted(known)) or 'none'}"
 
 
 class BadSettings(ConfigError):
@@ -60,22 +63,11 @@ class BadSettings(ConfigError):
     def describe(self, origins: Mapping[str, str]) -> str:
         lines = []
         for key, text in self.problems.items():
-            origin = origins.get(key) or origins.get(key.partition(".")[0]) or origins.get("")
+            within = (it for head, it in origins.items() if f"{key}.".startswith(f"{head}."))
+            origin = next(within, "") or origins.get("")
             name = key if key.isprintable() and len(key) < 120 else quoted(key)
             lines.append(": ".join(part for part in (origin, name, text) if part))
         return "\n".join(lines)
-
-    def located(self, given: object) -> ValidationError:
-        """The same problems as pydantic reports them, each at its key."""
-        errors: list[Any] = [
-            {"type": "value_error", "loc": (key,), "input": given, "ctx": {"error": BadKey(text)}}
-            for key, text in self.problems.items()
-        ]
-        return ValidationError.from_exception_data("settings", errors)
-
-
-class BadKey(ConfigError):
-    """A problem that is complete as it stands, with no value to put before it."""
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -88,8 +80,11 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def as_table(value: object, key: str) -> Mapping[Any, Any]:
-    """A table with nothing under it is None in YAML."""
+def as_table(value: object, key: str = "") -> Mapping[Any, Any]:
+    """A model counts as the settings that it was given. An empty table is None in YAML."""
+    if isinstance(value, Settings):
+        given = {name: each for name, each in value if name in value.model_fields_set}
+        return given | (value.model_extra or {})
     if value is not None and not isinstance(value, Mapping):
         raise BadSettings({key: f"must be a table of settings, not {quoted(value)}"})
     return value or {}
@@ -97,9 +92,9 @@ def as_table(value: object, key: str) -> Mapping[Any, Any]:
 
 def from_json(value: Any) -> Any:
     """A table or a list that came as JSON, as it may in a variable. `[::1]:7471` is not JSON."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", '["', "[ ", "[]", "[{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(parsed := json.loads(value), list | dict):
+            return parsed
     return value
 
 
@@ -112,39 +107,49 @@ def split_list(value: Any) -> Any:
 def _read_as(annotation: Any, value: Any) -> Any:
     """Undo what writing does to a value: spaces, letter case, quotes, commas for a list."""
     origin, arguments = get_origin(annotation), get_args(annotation)
+    text = str(value).strip().lower() if isinstance(value, str | bool) else None
     if origin is Annotated:
         return _read_as(arguments[0], value)
     if origin in (Union, UnionType):
-        if NoneType in arguments and isinstance(value, str) and value.strip().lower() in _NOTHING:
+        if NoneType in arguments and text in _NOTHING:
             return None
         others = [each for each in arguments if each is not NoneType]
         return _read_as(others[0], value) if len(others) == 1 else value
     if origin is tuple and arguments[1:] == (...,):
-        if isinstance(value, str):
-            value = [] if value.strip().lower() in _NOTHING else split_list(value)
+        value = [] if text in _NOTHING else split_list(value)
         if isinstance(value, set | frozenset):
             raise ConfigError("must be a list, since a set has no order")
         if isinstance(value, list | tuple):
             return [_read_as(arguments[0], item) for item in value]
+    if text is None:
+        return value
+    if origin is Literal:
+        return next((choice for choice in arguments if str(choice).lower() == text), text)
     if isinstance(value, bool) and annotation in (int, float):
         raise ConfigError("must be a number")
-    if origin is Literal and isinstance(value, str | bool):
-        text = str(value).strip().lower()
-        return next((choice for choice in arguments if str(choice).lower() == text), text)
-    if not isinstance(value, str):
-        return value
-    if annotation is int and re.fullmatch(r"0x[0-9a-f]+|0o[0-7]+|0b[01]+", value.strip().lower()):
-        return int(value, 0)
-    if annotation is int and re.fullmatch(r"\d+\.000", value.strip()):
+    if annotation is int and re.fullmatch(r"0x[0-9a-f]+|0o[0-7]+|0b[01]+", text):
+        return int(text, 0)
+    if annotation is int and re.fullmatch(r"\d+\.000", text):
         raise ConfigError("must be a whole number, with no separators")
-    return value.strip()
+    return value.strip() if isinstance(value, str) else value
+
+
+def _name_bounds(schema: dict[str, Any]) -> None:
+    """pydantic leaves the bounds of an optional Size or Duration under its own names."""
+    for field in schema["properties"].values():
+        for choice in field.get("anyOf", ()):
+            choice |= {_BOUNDS[name]: choice.pop(name) for name in _BOUNDS if name in choice}
 
 
 class Settings(BaseModel):
     """Frozen and strict about unknown keys. Bad input raises `ConfigError`."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        defer_build=True,
+        json_schema_extra=_name_bounds,
     )
 
     def __init__(self, /, **values: Any) -> None:
@@ -162,44 +167,43 @@ class Settings(BaseModel):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle from an earlier version lacks the fields that were added since."""
+        self.model_rebuild()  # An older pydantic cannot dump a table that it has not built.
         stored = vars(self.model_construct()) | state["__dict__"]
         super().__setstate__(state | {"__dict__": stored})
 
     @model_validator(mode="wrap")
     @classmethod
     def _validate(cls, given: Any, handler: Any) -> Any:
-        if isinstance(given, cls):
-            return handler(given)
         try:
-            settings = handler(cls._arrange(from_json(given)))
+            settings = handler(given if isinstance(given, cls) else cls._arrange(from_json(given)))
             settings._check_together()
+            return settings
         except BadSettings as error:
-            raise error.located(given) from None
+            errors: Any = [
+                {"type": "bad_setting", "loc": (key,), "msg": text, "input": given}
+                for key, text in error.problems.items()
+            ]
         except ValidationError as error:
-            raise cls._with_known_keys(error) from None
-        return settings
+            errors = error.errors()
+        for each in errors:
+            if each["type"] == "extra_forbidden" and len(each["loc"]) == 1:
+                advice = unknown_key(each["loc"][0].partition(".")[0], cls._known_keys())
+                each["type"] = PydanticCustomError("unknown_key", advice)
+            elif "url" not in each:  # pydantic knows only its own kinds of error by name.
+                each["type"] = PydanticCustomError(each["type"], each["msg"], each.get("ctx"))
+        raise ValidationError.from_exception_data(cls.__name__, errors)
 
     @classmethod
-    def _arrange(cls, given: Any) -> dict[str, Any]:
+    def _known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    @classmethod
+    def _arrange(cls, given: Any) -> Any:
         """What was given, under the fields' own names."""
         if not isinstance(given, Mapping):
-            raise BadKey(f"must be a table of settings, not {quoted(given)}")
+            return given
         names = {name.lower(): name for name in cls.model_fields}
         return unique((names.get(tidy_key(key), str(key)), value) for key, value in given.items())
-
-    @classmethod
-    def _with_known_keys(cls, error: ValidationError) -> ValidationError:
-        """Add to pydantic's "extra inputs are not permitted" which keys would be."""
-        errors: list[Any] = error.errors()
-        if not any(each["type"] == "extra_forbidden" for each in errors):
-            return error
-        for each in errors:
-            if each["type"] == "extra_forbidden":
-                advice = BadKey(unknown_key(each["loc"][-1], cls.model_fields))
-                each |= {"type": "value_error", "ctx": {"error": advice}}
-            else:
-                each["type"] = PydanticCustomError(each["type"], each["msg"], each.get("ctx"))
-        return ValidationError.from_exception_data(error.title, errors)
 
     def _check_together(self) -> None:
         """Raise `BadSettings` for fields that are each right and do not fit each other."""
@@ -221,12 +225,12 @@ def _as_config_error() -> Iterator[None]:
 def _explain(error: Any) -> tuple[str, str]:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     value, cause = quoted(error["input"]), error.get("ctx", {}).get("error")
-    if error["type"] == "missing":
-        return key, "is required"
+    if error["type"] in ("missing", "unknown_key", "bad_setting"):
+        return key, error["msg"]
     if not isinstance(cause, Exception):
         return key, f"{value} is not valid. {error['msg']}"
-    is_predicate = not isinstance(cause, BadKey) and str(cause).startswith(("must ", "is "))
-    return key, f"{value} {cause}" if key and is_predicate else str(cause)
+    is_predicate = key and str(cause).startswith(("must ", "is "))
+    return key, f"{value} {cause}" if is_predicate else str(cause)
 
 
 class TransportSettings(Settings):

@@ -5,6 +5,7 @@ for 1 byte and guesses at "64k".
 """
 
 import decimal
+import re
 import string
 from collections.abc import Mapping
 from datetime import timedelta
@@ -37,39 +38,33 @@ _BYTES = dict.fromkeys(("b", "byte", "bytes"), 1) | {
 _LONGEST_DURATION = 24 * 86400
 
 
-def _quantity(text: str, units: Mapping[str, Decimal | int]) -> Decimal | None:
+def _quantity(text: str, units: Mapping[str, Decimal | int], kind: str) -> Decimal:
     text = text.strip().casefold()
     number = text.rstrip(string.ascii_lowercase + "μ")
     unit = text.removeprefix(number)
     try:
         return _EXACT.multiply(Decimal(number, _EXACT), units[unit] if unit else 1)
     except (ArithmeticError, KeyError):
-        return None
+        raise ConfigError(f"must be {kind}") from None
 
 
 def parse_duration(value: Any) -> Any:
     """Turn text or a timedelta into seconds. Anything else is left for pydantic to check."""
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if not isinstance(value, str):
-        return value
-    if (seconds := _quantity(value, _SECONDS)) is None:
-        raise ConfigError("must be a duration such as 1.5, '2s' or '250 ms' (us, ms, s, min, h, d)")
-    return float(seconds)
+    if isinstance(value, str):
+        kind = "a duration such as 1.5, '2s' or '250 ms' (us, ms, s, min, h, d)"
+        return float(_quantity(value, _SECONDS, kind))
+    return value.total_seconds() if isinstance(value, timedelta) else value
 
 
 def parse_size(value: Any) -> Any:
     """Turn text into bytes. Anything else is left for pydantic to check."""
     if not isinstance(value, str):
         return value
-    text = value.strip()
-    if (size := _quantity(text, _BYTES)) is None:
-        if _quantity(text + "b", _BYTES) is not None:
-            number, prefix = text[:-1].strip(), text[-1].upper()
-            raise ConfigError(f"is ambiguous: write '{number} {prefix}iB' or '{number} {prefix}B'")
-        raise ConfigError("must be a size such as 4096, '64 KiB' or '1 GB'")
+    if bare := re.fullmatch(r"([\d._]+)\s*([KMGT])", value.strip().upper()):
+        raise ConfigError(bare.expand(r"is ambiguous: write '\1 \2iB' or '\1 \2B'"))
+    size = _quantity(value, _BYTES, "a size such as 4096, '64 KiB' or '1 GB'")
     # In "1.000" the point may be a thousands separator.
-    if size != size.to_integral_value() or text.endswith(".000"):
+    if size != int(size) or value.strip().endswith(".000"):
         raise ConfigError("must be a whole number of bytes, with no separators")
     return int(size)
 

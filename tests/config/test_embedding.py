@@ -72,6 +72,7 @@ def test_an_error_keeps_its_location(given, locations):
         ("roce", '{"tos": 4}', {"tos": 4}),
         ("roce.tos", "4", 4),
         ("iwarp.ready_to_receive", '["read"]', ["read"]),
+        ("iwarp.ready_to_receive", '[\n  "read"\n]', ["read"]),
     ],
 )
 def test_variables_are_plain_text_or_json(monkeypatch, key, written, meant):
@@ -92,6 +93,13 @@ def test_the_applications_schema_has_the_plugins_tables():
         validator.validate({"kv": good})
     for bad in ({"roce": {"tos": 256}}, {"rocee": {}}, {"ib": {"subnet": {"nam": "a"}}}):
         assert not validator.is_valid({"kv": bad}), bad
+
+
+def test_the_applications_schema_has_the_bounds_of_an_optional_size():
+    validator = jsonschema.Draft202012Validator(App.model_json_schema())
+    sizes = (255, 256, "4 KiB", None, (16 << 20) + 1)
+    taken = [size for size in sizes if validator.is_valid({"kv": {"recv_size": size}})]
+    assert taken == [256, "4 KiB", None]
 
 
 def test_a_subclass_adds_fields_and_changes_defaults(monkeypatch):

@@ -2,6 +2,8 @@ import codecs
 import json
 import os
 import pickle
+import subprocess
+import sys
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -78,7 +80,7 @@ def test_an_untidy_file_means_the_same(load, suffix, change):
         ("[endpoint.a]", "toml", "did you mean 'endpoints'"),
         ("linger = 1\n[endpoints.a]", "toml", r"belongs under \[defaults\]"),
         ("version = 2\nnovelty = 1", "toml", "reads version 1, not 2"),
-        ("", "toml", "has no endpoint"),
+        *[("\n", suffix, "has no endpoint") for suffix in FORMATS],
         ("[endpoints.a]\nlinger = 2s", "toml", "not valid TOML.*line 2"),
         ("[endpoints.a]\nlinger = 1\nLinger = 2", "toml", "linger: is given twice"),
         ("[endpoints.a]\naddress = 7471", "toml", "7471 is not a URL or an address"),
@@ -87,6 +89,10 @@ def test_an_untidy_file_means_the_same(load, suffix, change):
         ("endpoints:\n  a:\n    linger: 1:30", "yaml", "'1:30' must be a duration"),
         ("endpoints:\n\ta: {}", "yaml", "not valid YAML.*line 2"),
         ("endpoints: !!python/object:os.system {}", "yaml", "not valid YAML"),
+        ("endpoints: !!int", "yaml", "does not fit its tag"),
+        ("endpoints: !!bool maybe", "yaml", "does not fit its tag"),
+        ("endpoints:\n  a:\n    device: 'x\n  b: {}", "yaml", "quoted scalar.*line 3"),
+        ("[defaults.ib.subnet]\nprefix = 'x'\n[endpoints.a]", "toml", "defaults: ib.subnet.prefix"),
         ("- a", "yaml", "must be a table"),
         ('{"endpoints": {"a": {}, "a": {}}}', "json", "a: is given twice"),
         ('{"endpoints": {},}', "json", "not valid JSON.*line 1"),
@@ -161,6 +167,13 @@ def test_the_schema_takes_a_good_file_and_refuses_bad_settings():
     validator.validate(json.loads((FIXTURES / "v1.json").read_text()))
     for bad in ({"lingr": 1}, {"roce": {"tos": 256}}, {"recv_size": 1}, {"transports": ["x"]}):
         assert not validator.is_valid({"endpoints": {"a": bad}}), bad
+    for outline in (
+        {"endpoints": {"a": "roce://h:1"}},
+        {"endpoints": {}},
+        {"version": 2},
+        {"x": 1},
+    ):
+        assert not validator.is_valid({"endpoints": {"a": {}}} | outline), outline
 
 
 def test_the_manual_has_every_setting_and_its_file_loads(load):
@@ -224,3 +237,14 @@ def test_a_config_pickled_by_version_0_1_0_loads_whole():
     for config in stored.values():
         assert {config} == {config.replace()}
         assert config.model_dump().keys() >= EndpointConfig.model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    "loading",
+    ["pickle.load(open('v1.pickle', 'rb'))", "rdmacm_core.load_config('v1.toml')"],
+    ids=["pickle", "file"],
+)
+def test_the_first_config_of_a_process_can_be_written_out(loading):
+    code = f"import pickle, rdmacm_core; print({loading}['storage'].model_dump_json())"
+    written = subprocess.check_output([sys.executable, "-c", code], cwd=FIXTURES)
+    assert json.loads(written)["roce"]["tos"] == 106

@@ -64,6 +64,8 @@ def test_sizes(written, size):
         ({"allow": "none"}, "not a network"),
         ({"allow": ["10.1.2.3/8"]}, "write '10.0.0.0/8' or '10.1.2.3'"),
         ({"address": ""}, "empty"),
+        ({"address": ("h", True)}, "port True"),
+        ({"source": ("h", 1, 2)}, "not a URL or an address"),
         ({"address": "roce://h:1", "transports": ["ib"]}, "must include 'roce'"),
         ({"address": "iwarp://h:1?backend=kernel&iwarp.crc=no"}, "only on the soft backend"),
         ({"roce": {"toss": 1}}, "roce.toss: unknown key .did you mean 'tos'"),
@@ -134,7 +136,7 @@ def test_bad_urls(url, expected):
 
 
 @contextmanager
-def pipe_plugin():
+def pipe_plugin(parse_address=lambda text: Address(text, opaque=True)):
     class PipeSettings(TransportSettings):
         chunk: Size = 1
 
@@ -146,7 +148,7 @@ def pipe_plugin():
                 contract_version=1,
                 backends=[],
                 settings=PipeSettings,
-                parse_address=lambda text: Address(text, opaque=True),
+                parse_address=parse_address,
             )
 
     register_plugin(Namespace())
@@ -162,6 +164,14 @@ def test_a_plugin_reads_its_own_addresses_and_table(path):
         config = from_url(f"pipe://{path.replace('?', '%3F')}?pipe.chunk=2KiB")
         assert (config.addresses, config.pipe.chunk) == ((Address(path, opaque=True),), 2048)
         assert from_url(str(config.addresses[0])).addresses == config.addresses
+
+
+def test_a_plugins_own_refusal_of_an_address_is_passed_on_as_it_is():
+    def refuse(text):
+        raise ConfigError("a pipe needs an absolute path")
+
+    with pipe_plugin(refuse), pytest.raises(ConfigError, match="address: a pipe needs"):
+        from_url("pipe://x")
 
 
 def test_a_plugin_installed_anew_is_asked_anew():
