@@ -6,7 +6,7 @@ UCXX ?= $(BIN)/python
 ENGINES ?= $(BIN)/python
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-pydantic test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -22,6 +22,13 @@ test-adapters: $(VENV)/.built $(VENV)/.extra-test
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m 'lab and not torch' tests/lab $(ARGS)
+
+# The oldest that pyproject.toml allows, and one that cannot dump a model until it is built.
+test-pydantic: test-pydantic-2.9.0 test-pydantic-2.11.0
+
+test-pydantic-%: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pip install -q --disable-pip-version-check --upgrade --target build/pydantic-$* pydantic==$* pydantic-settings
+	PYTHONPATH=$(abspath build/pydantic-$*) $(BIN)/pytest tests/config $(ARGS)
 
 test-rails: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m rails tests/rails $(ARGS)

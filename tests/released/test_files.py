@@ -1,0 +1,51 @@
+"""A config file that the release loads gives the same settings today."""
+
+import json
+from itertools import product
+
+import pytest
+import yaml
+
+import rdmacm_core as rdma
+from tests.support import released
+
+pytestmark = pytest.mark.released
+
+LOAD_EACH = """
+import json, pathlib, sys, rdmacm_core as rdma
+loaded = {}
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    try:
+        loaded[path.name] = rdma.load_config(path)["a"].model_dump(mode="json", exclude_unset=True)
+    except rdma.ConfigError:
+        pass
+print(json.dumps(loaded))
+"""
+# Hosts such as 010 are left out: the release misread them, and they are now refused.
+ADDRESSES = [
+    *(None, "h", "a:1,b:2", ":7471", " RoCE://h:1/", "[fe80::1%25lo]:1", "fe80::1%eth0", "::1"),
+    *("iwarp://[::1]:7?linger=2+s&iwarp.crc=no", [], ["roce://a:1", "iwarp://b:2"]),
+    *("10.0.0.0/8, ::1", "10.0.0.0/255.0.0.0"),
+]
+KEYS = [
+    *("transports", "backend", "device", "framing", "Linger", "max-message-size", "recv_size"),
+    *("backlog", "roce", "roce.mtu", "ib.pkey", "ib.subnet", "iwarp.crc", "iwarp.ready_to_receive"),
+]
+VALUES = [
+    *(None, True, 0, 1, 0.1, 1e6, 1024, "", "none", " Yes ", " 9 ", "010", "0x10", "1_024", "1e3"),
+    *("0.1ms", " 1.5 Min ", "40µs", "5.", "64kb", "1.5Mi", "300 bytes", "Raw", " Soft", "IB, roce"),
+    *("Read, write", [], ["roce", "roce"], {}, {"TOS": "4"}, {"Name": " x "}),
+]
+
+
+def test_each_spelling_that_the_release_takes_means_the_same(tmp_path):
+    pairs = [*product(KEYS, VALUES), *product(("address", "source", "allow"), ADDRESSES)]
+    for number, (key, value) in enumerate(pairs):
+        document = {"defaults": {"roce": {"gso": False}}, "endpoints": {"a": {key: value}}}
+        (tmp_path / f"{number}.json").write_text(json.dumps(document))
+        (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(document))
+    before = json.loads(released.output("-c", LOAD_EACH, tmp_path))
+    assert len(before) > 200
+    for name, settings in before.items():
+        config = rdma.load_config(tmp_path / name)["a"]
+        assert config.model_dump(mode="json", exclude_unset=True) == settings, name
