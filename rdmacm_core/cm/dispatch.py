@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import TypeAdapter
+
 from rdmacm_core.address import Address, AddressLike, is_name
 from rdmacm_core.errors import RdmaOSError
 from rdmacm_core.events import ConnParam, EventType, Option, PortSpace
 from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
 from rdmacm_core.transport.registry import Fabric, note_fallback, registry
-from rdmacm_core.transport.settings import BadSettings, TransportSettings
+from rdmacm_core.transport.settings import TransportSettings, as_config_error
 from rdmacm_core.verbs import Capabilities, Device, QpType
 
 if TYPE_CHECKING:
@@ -220,8 +222,11 @@ def _all_validated(settings: SettingsByName) -> dict[str, TransportSettings]:
 
 
 def _construct(model: type[TransportSettings], given: object, name: str) -> TransportSettings:
-    try:
-        return model.model_validate(given)
-    except BadSettings as error:
-        problems = {f"{name}.{key}": text for key, text in error.problems.items()}
-        raise BadSettings(problems) from None
+    with as_config_error({}):
+        return _by_name(model).validate_python({name: given})[name]
+
+
+@functools.cache
+def _by_name(model: type[TransportSettings]) -> TypeAdapter[dict[str, TransportSettings]]:
+    """Checks a table under its name, so that a mistake is called "roce.tos"."""
+    return TypeAdapter(dict[str, model])  # type: ignore[valid-type]

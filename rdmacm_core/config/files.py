@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
 
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.formats import read_document
@@ -12,6 +11,7 @@ from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
+    as_config_error,
     as_table,
     did_you_mean,
     quoted,
@@ -41,8 +41,9 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
     """Read a TOML, YAML or JSON file's endpoints by name, with `RDMACM_*` variables on top."""
     path = os.fspath(path)
     try:
-        defaults, tables = _sections(read_document(path))
-    except ConfigError as error:
+        with as_config_error({}):
+            defaults, tables = _sections(read_document(path))
+    except ValueError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
     variables = read_variables(EndpointConfig.model_fields, tables)
     endpoints = _Endpoints()
@@ -60,7 +61,7 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
     return MappingProxyType(endpoints)
 
 
-def _sections(document: object) -> tuple[Mapping[str, Any], dict[str, Mapping[str, Any]]]:
+def _sections(document: object) -> tuple[object, dict[str, object]]:
     sections = unique((tidy_key(key), each) for key, each in as_table(document, "the file").items())
     # First, since a later format may have keys that this one lacks.
     version = sections.get("version", FORMAT_VERSION)
@@ -71,10 +72,10 @@ def _sections(document: object) -> tuple[Mapping[str, Any], dict[str, Mapping[st
             raise ConfigError(f"{key}: a setting belongs under [defaults] or [endpoints.NAME]")
         if key not in _SECTIONS:
             raise ConfigError(f"{quoted(key)}: {unknown_key(key, _SECTIONS[1:])}")
-    endpoints = as_table(sections.get("endpoints"), "endpoints").items()
-    tables = unique((str(key).strip(), as_table(it, f"endpoints.{key}")) for key, it in endpoints)
+    endpoints = as_table(sections.get("endpoints"), "endpoints")
+    tables = unique((str(name).strip(), table) for name, table in endpoints.items())
     if not tables:
         raise ConfigError("it has no endpoint; add a table such as [endpoints.storage]")
     if not "".join(tables).isprintable():
         raise ConfigError(f"endpoints: a name cannot be printed, among {quoted(list(tables))}")
-    return as_table(sections.get("defaults"), "defaults"), tables
+    return sections.get("defaults"), tables

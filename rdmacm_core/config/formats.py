@@ -16,7 +16,7 @@ _NEEDS_QUOTES = '; text goes in straight quotes, as in "2s"'
 
 
 def read_document(path: str) -> Any:
-    """Errors do not name the file: the caller adds that."""
+    """Raises a `ValueError` of some kind, which does not name the file: the caller adds that."""
     parse = _PARSERS.get(os.path.splitext(path)[1].lower())
     try:
         with open(path, "rb") as file:
@@ -35,8 +35,6 @@ def read_document(path: str) -> Any:
         raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     except RecursionError:
         raise ConfigError("it is nested too deeply") from None
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
 
 
 def _parse_toml(text: str) -> Any:

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,19 +15,20 @@ from pydantic import (
     PlainValidator,
     TypeAdapter,
     WithJsonSchema,
+    model_validator,
 )
 from pydantic_core import PydanticKnownError, core_schema
 
 from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
-from rdmacm_core.config.layers import build, read_layer
+from rdmacm_core.config.layers import Table, build, nest, read_layer
 from rdmacm_core.config.urls import parse_target, transport_name
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
-    BadSettings,
     Settings,
     TransportSettings,
+    mistake,
     quoted,
     split_list,
     tidy_key,
@@ -83,17 +84,12 @@ _Source = Annotated[
 _Networks = Annotated[Any, PlainValidator(_networks), _AS_TEXTS, _TEXT_OR_TEXTS]
 
 
-class _Table(NamedTuple):
-    transport: str
-    values: dict[str, Any]
-
-
 def _check_table(table: object) -> Any:
-    if not isinstance(table, _Table):
+    if not isinstance(table, Table):
         raise PydanticKnownError("extra_forbidden")
     model = registry.plugin(table.transport).settings
     # Not `model_validate`, whose `ConfigError` would lose the locations.
-    return model.__pydantic_validator__.validate_python(table.values)
+    return model.__pydantic_validator__.validate_python(table)
 
 
 class EndpointConfig(Settings):
@@ -103,7 +99,7 @@ class EndpointConfig(Settings):
     mistake. A subclass may add fields. As a field of another model, it also takes a URL.
     """
 
-    model_config = ConfigDict(extra="allow", populate_by_name=True)
+    model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(_check_table)]]
 
     address: _Addresses = ()
@@ -200,49 +196,42 @@ class EndpointConfig(Settings):
         return MappingProxyType(self.__pydantic_extra__ or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            return super().__getattr__(name)  # type: ignore[misc]
         if name not in registry.names():
-            raise AttributeError(f"EndpointConfig has no setting or transport {name!r}")
+            return super().__getattr__(name)  # type: ignore[misc]
         return self.settings.get(name) or registry.plugin(name).settings()
 
     def __repr_args__(self) -> Any:
         return self.model_dump(mode="json", exclude_unset=True).items()
 
     @classmethod
-    def _known_keys(cls) -> list[str]:
-        return [*cls.model_fields, *registry.names()]
+    def _names(cls) -> dict[str, str]:  # type: ignore[override]
+        """Not cached as the fields are, since plugins come and go."""
+        return super()._names() | {tidy_key(name): name for name in registry.names()}
 
+    @model_validator(mode="before")
     @classmethod
     def _arrange(cls, given: Any) -> dict[str, Any]:
-        """A URL stands for its address, and flat keys such as "roce.tos" go into their tables."""
-        layer = read_layer(given if isinstance(given, Mapping | Settings) else {"address": given})
-        names = {tidy_key(each.alias or name): name for name, each in cls.model_fields.items()}
-        names |= {tidy_key(name): name for name in cls._known_keys()}
-        arranged: dict[str, Any] = {}
-        for key, value in layer.items():
-            head, _, rest = key.partition(".")
-            if (name := names.get(head, head)) in registry.names():
-                arranged.setdefault(name, _Table(name, {})).values[rest] = value
-            else:
-                arranged[names.get(key, key)] = value
-        return arranged
+        """A URL stands for its address."""
+        settings = given if isinstance(given, Mapping | Settings) else {"address": given}
+        return nest(read_layer(cls, settings))
 
-    def _check_together(self) -> None:
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         if self.rails > 1 and self.framing == "raw":
-            raise BadSettings({"rails": 'must be 1 with framing="raw"'})
+            raise mistake("rails", self.rails, 'must be 1 with framing="raw"')
         if self.rails > 1 and self.max_message_size < 4096:
-            raise BadSettings({"rails": "must be 1 with a max_message_size below 4 KiB"})
+            raise mistake("rails", self.rails, "must be 1 with a max_message_size below 4 KiB")
         for address in self.address:
             if address.transport and address.transport not in (self.transports or ()):
                 problem = f"must include {address.transport!r}, for {address}"
-                raise BadSettings({"transports": problem})
+                raise mistake("transports", self.transports, problem)
         for name, table in self.settings.items():
             if self.backend and name in (self.transports or ()):
                 try:
                     table.check_backend(name, self.backend)
                 except ConfigError as error:
-                    raise BadSettings({"backend": str(error)}) from None
+                    raise mistake("backend", self.backend, str(error)) from None
+        return self
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:

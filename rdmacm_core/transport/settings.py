@@ -1,11 +1,12 @@
 """The base of every settings model.
 
 Settings arrive as text from URLs and the environment, so every field also reads its own text form.
-Inside another model, pydantic reports a mistake with its location. Only the constructor and
-`model_validate` turn that into `ConfigError`.
+A mistake travels as pydantic's `ValidationError`, which gathers its location, also inside another
+model. `as_config_error` turns it into `ConfigError` on the way out to the caller.
 """
 
 import difflib
+import functools
 import json
 import re
 import reprlib
@@ -50,24 +51,10 @@ def unknown_key(key: str, known: Collection[str]) -> str:
     return f"unknown key{did_you_mean(key, known)}; allowed: {', '.join(sorted(known)) or 'none'}"
 
 
-class BadSettings(ConfigError):
-    """Holds what is wrong by key, so that a caller can add where each key was written."""
-
-    def __init__(self, problems: Mapping[str, str]) -> None:
-        super().__init__(problems)
-        self.problems = problems
-
-    def __str__(self) -> str:
-        return self.describe({})
-
-    def describe(self, origins: Mapping[str, str]) -> str:
-        lines = []
-        for key, text in self.problems.items():
-            within = (it for head, it in origins.items() if f"{key}.".startswith(f"{head}."))
-            origin = next(within, "") or origins.get("")
-            name = key if key.isprintable() and len(key) < 120 else quoted(key)
-            lines.append(": ".join(part for part in (origin, name, text) if part))
-        return "\n".join(lines)
+def mistake(key: str, value: object, text: str) -> ValidationError:
+    """What a validator raises about one key of its table. pydantic adds where the table is."""
+    error: Any = {"type": PydanticCustomError("bad_setting", text), "loc": (key,), "input": value}
+    return ValidationError.from_exception_data("settings", [error])
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -75,7 +62,7 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     table = {}
     for key, value in pairs:
         if key in table:
-            raise BadSettings({key: "is given twice"})
+            raise mistake(key, value, "is given twice")
         table[key] = value
     return table
 
@@ -86,7 +73,7 @@ def as_table(value: object, key: str = "") -> Mapping[Any, Any]:
         given = {name: each for name, each in value if name in value.model_fields_set}
         return given | (value.model_extra or {})
     if value is not None and not isinstance(value, Mapping):
-        raise BadSettings({key: f"must be a table of settings, not {quoted(value)}"})
+        raise mistake(key, value, f"must be a table of settings, not {quoted(value)}")
     return value or {}
 
 
@@ -147,13 +134,14 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
+        populate_by_name=True,
         use_attribute_docstrings=True,
         defer_build=True,
         json_schema_extra=_name_bounds,
     )
 
     def __init__(self, /, **values: Any) -> None:
-        with _as_config_error():
+        with as_config_error({}):
             super().__init__(**values)
 
     # Or pydantic would call it for a nested value, and the error's location would be lost.
@@ -162,7 +150,7 @@ class Settings(BaseModel):
     @classmethod
     def model_validate(cls, obj: Any, **options: Any) -> Self:
         """Return the settings that a mapping gives, or raise `ConfigError`."""
-        with _as_config_error():
+        with as_config_error({}):
             return super().model_validate(obj, **options)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
@@ -174,39 +162,28 @@ class Settings(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _validate(cls, given: Any, handler: Any) -> Any:
+        given = from_json(given)
+        if isinstance(given, Mapping):
+            names = cls._names()
+            given = unique((names.get(tidy_key(key), str(key)), it) for key, it in given.items())
         try:
-            settings = handler(given if isinstance(given, cls) else cls._arrange(from_json(given)))
-            settings._check_together()
-            return settings
-        except BadSettings as error:
-            errors: Any = [
-                {"type": "bad_setting", "loc": (key,), "msg": text, "input": given}
-                for key, text in error.problems.items()
-            ]
+            return handler(given)
         except ValidationError as error:
-            errors = error.errors()
+            errors: Any = error.errors()
         for each in errors:
             if each["type"] == "extra_forbidden" and len(each["loc"]) == 1:
-                advice = unknown_key(each["loc"][0].partition(".")[0], cls._known_keys())
+                advice = unknown_key(each["loc"][0].partition(".")[0], cls._names())
                 each["type"] = PydanticCustomError("unknown_key", advice)
             elif "url" not in each:  # pydantic knows only its own kinds of error by name.
                 each["type"] = PydanticCustomError(each["type"], each["msg"], each.get("ctx"))
         raise ValidationError.from_exception_data(cls.__name__, errors)
 
     @classmethod
-    def _known_keys(cls) -> list[str]:
-        return list(cls.model_fields)
-
-    @classmethod
-    def _arrange(cls, given: Any) -> Any:
-        """What was given, under the fields' own names."""
-        if not isinstance(given, Mapping):
-            return given
-        names = {name.lower(): name for name in cls.model_fields}
-        return unique((names.get(tidy_key(key), str(key)), value) for key, value in given.items())
-
-    def _check_together(self) -> None:
-        """Raise `BadSettings` for fields that are each right and do not fit each other."""
+    @functools.cache
+    def _names(cls) -> dict[str, str]:
+        """Each field's name, by the tidy form of its name and of its alias."""
+        fields = cls.model_fields.items()
+        return {tidy_key(key): name for name, it in fields for key in (it.alias or name, name)}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -215,11 +192,17 @@ class Settings(BaseModel):
 
 
 @contextmanager
-def _as_config_error() -> Iterator[None]:
+def as_config_error(origins: Mapping[str, str]) -> Iterator[None]:
+    """A line for each mistake, led by where its key was written, or else by `origins[""]`."""
     try:
         yield
     except ValidationError as error:
-        raise BadSettings(dict(map(_explain, error.errors()))) from None
+        lines = []
+        for key, text in dict(map(_explain, error.errors())).items():
+            within = (it for head, it in origins.items() if f"{key}.".startswith(f"{head}."))
+            name = key if key.isprintable() and len(key) < 120 else quoted(key)
+            lines.append(": ".join(filter(None, (next(within, "") or origins.get(""), name, text))))
+        raise ConfigError("\n".join(lines)) from None
 
 
 def _explain(error: Any) -> tuple[str, str]:

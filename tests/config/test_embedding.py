@@ -5,7 +5,7 @@ from typing import Annotated
 
 import jsonschema
 import pytest
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode
 
 import rdmacm_core as rdma
@@ -48,6 +48,8 @@ def test_a_field_takes_a_url_a_table_or_a_config():
         ("rdma://h:1?backlog=0", {("backlog",)}),
         ("rdma://h:99999", {("address",)}),
         ({"address": "roce://h:1", "transports": "ib"}, {("transports",)}),
+        ({"roce": 3}, {("roce",)}),
+        ({"linger": 1, "Linger": 2}, {("linger",)}),
     ],
 )
 def test_an_error_keeps_its_location(given, locations):
@@ -114,3 +116,35 @@ def test_a_subclass_adds_fields_and_changes_defaults(monkeypatch):
     for arguments in ({"target": store}, {"config": store, "backlog": 1}):
         with rdma.listen(**arguments) as listener:
             assert listener.port
+
+
+def test_a_subclass_with_a_constructor_of_its_own_takes_tables():
+    class Patient(EndpointConfig):
+        def __init__(self, **settings):
+            super().__init__(**{"linger": 60} | settings)
+
+    class Service(BaseModel):
+        kv: Patient
+
+    config = Service(kv={"roce": {"tos": 4}}).kv
+    assert (config.linger, config.roce.tos) == (60, 4)
+
+
+def test_a_subclass_whose_constructor_takes_other_arguments_can_be_overridden():
+    class Local(EndpointConfig):
+        def __init__(self, host):
+            super().__init__(address=f"iwarp://{host}:0", iwarp={"crc": False})
+
+    with rdma.listen(config=Local("127.0.0.1"), backlog=1) as listener:
+        assert listener.addresses[0].host == "127.0.0.1"
+
+
+def test_what_a_subclass_adds_before_validation_is_read_as_any_other_input():
+    class Site(EndpointConfig):
+        @model_validator(mode="before")
+        @classmethod
+        def add_site(cls, given):
+            return {"address": "roce://h:1", "roce": {"tos": "4"}} | given
+
+    assert Site().replace(roce={"tos": 8}).roce.tos == 8
+    assert Site().model_dump() == EndpointConfig(address="roce://h:1?roce.tos=4").model_dump()

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
+from pydantic import Field
 
-from rdmacm_core import Address, ConfigError, EndpointConfig
+from rdmacm_core import Address, CmId, ConfigError, EndpointConfig
 from rdmacm_core.config import resolve
 from rdmacm_core.transport import (
     Plugin,
@@ -136,15 +137,16 @@ def test_bad_urls(url, expected):
 
 
 @contextmanager
-def pipe_plugin(parse_address=lambda text: Address(text, opaque=True)):
+def pipe_plugin(parse_address=lambda text: Address(text, opaque=True), name="pipe"):
     class PipeSettings(TransportSettings):
         chunk: Size = 1
+        depth: int = Field(1, alias="queueDepth")
 
     class Namespace:
         @hookimpl
         def rdmacm_plugin(self):
             return Plugin(
-                name="pipe",
+                name=name,
                 contract_version=1,
                 backends=[],
                 settings=PipeSettings,
@@ -155,7 +157,7 @@ def pipe_plugin(parse_address=lambda text: Address(text, opaque=True)):
     try:
         yield PipeSettings
     finally:
-        unregister_plugin("pipe")
+        unregister_plugin(name)
 
 
 @pytest.mark.parametrize("path", ["/tmp/x", "/tmp/a b,c%20d", "/tmp/what?linger=1"])
@@ -172,6 +174,26 @@ def test_a_plugins_own_refusal_of_an_address_is_passed_on_as_it_is():
 
     with pipe_plugin(refuse), pytest.raises(ConfigError, match="address: a pipe needs"):
         from_url("pipe://x")
+
+
+def test_a_plugins_field_goes_by_its_name_and_by_its_alias():
+    with pipe_plugin():
+        config = EndpointConfig(pipe={"queueDepth": 2})
+        assert config.replace(linger=1).pipe.depth == 2
+        assert EndpointConfig(**config.model_dump()).pipe.depth == 2
+
+
+def test_a_mistake_is_traced_to_its_place_when_a_transport_has_a_hyphen(monkeypatch):
+    monkeypatch.setenv("RDMACM_MY_PIPE__CHUNK", "big")
+    expected = "variable RDMACM_MY_PIPE__CHUNK: my-pipe.chunk: 'big'"
+    with pipe_plugin(name="my-pipe"), pytest.raises(ConfigError, match=expected):
+        EndpointConfig.from_env()
+
+
+@pytest.mark.parametrize(("table", "expected"), [({"tos": 256}, "roce.tos: 256"), (3, "roce: 3")])
+def test_an_id_names_the_table_of_a_bad_setting(table, expected):
+    with pytest.raises(ConfigError, match=expected):
+        CmId(settings={"roce": table})
 
 
 def test_a_plugin_installed_anew_is_asked_anew():
