@@ -14,7 +14,6 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     TypeAdapter,
-    WithJsonSchema,
     model_validator,
 )
 from pydantic_core import PydanticKnownError, core_schema
@@ -71,17 +70,15 @@ def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     return interface.network
 
 
-_AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), when_used="unless-none")
-_TEXT_OR_TEXTS = WithJsonSchema({"type": ["string", "array", "null"], "items": {"type": "string"}})
+_Texts = str | list[str] | None
+_AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), _Texts, "unless-none")
 # `read_layer` has parsed these already, since a URL may set other fields too.
 # Any, because pydantic-settings demands JSON of a variable for a tuple.
-_Addresses = Annotated[Any, PlainValidator(lambda given: given or ()), _AS_TEXTS, _TEXT_OR_TEXTS]
+_Addresses = Annotated[Any, PlainValidator(lambda given: given or (), _Texts), _AS_TEXTS]
 _Name = Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=registry.names()))]
-_Source = Annotated[
-    Address, PlainValidator(_source), PlainSerializer(str), WithJsonSchema({"type": "string"})
-]
+_Source = Annotated[Address, PlainValidator(_source, str), PlainSerializer(str, str)]
 # Any, because the text "none" must not be read as None here: that would let everyone in.
-_Networks = Annotated[Any, PlainValidator(_networks), _AS_TEXTS, _TEXT_OR_TEXTS]
+_Networks = Annotated[Any, PlainValidator(_networks, _Texts), _AS_TEXTS]
 
 
 def _check_table(table: object) -> Any:

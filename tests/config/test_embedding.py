@@ -97,6 +97,14 @@ def test_the_applications_schema_has_the_plugins_tables():
         assert not validator.is_valid({"kv": bad}), bad
 
 
+@pytest.mark.parametrize("key", ["address", "allow"])
+def test_the_applications_schema_takes_one_text_or_several(key):
+    validator = jsonschema.Draft202012Validator(App.model_json_schema())
+    values = ("::1", ["::1"], None, 7471, [7471], {})
+    taken = [value for value in values if validator.is_valid({"kv": {key: value}})]
+    assert taken == ["::1", ["::1"], None]
+
+
 def test_the_applications_schema_has_the_bounds_of_an_optional_size():
     validator = jsonschema.Draft202012Validator(App.model_json_schema())
     sizes = (255, 256, "4 KiB", None, (16 << 20) + 1)
