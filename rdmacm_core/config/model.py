@@ -52,7 +52,7 @@ def _transports(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(transport_name, names)))
 
 
-def _networks(value: Any) -> Any:
+def _networks(value: Any) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] | None:
     if value is None:
         return None
     items = split_list(value)
@@ -73,8 +73,10 @@ def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
 _Texts = str | list[str] | None
 _AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), _Texts, "unless-none")
 # `read_layer` has parsed these already, since a URL may set other fields too.
-# Any, because pydantic-settings demands JSON of a variable for a tuple.
-_Addresses = Annotated[Any, PlainValidator(lambda given: given or (), _Texts), _AS_TEXTS]
+# A union, because pydantic-settings demands JSON of a variable for a plain tuple.
+_Addresses = Annotated[
+    tuple[Address, ...] | tuple[()], PlainValidator(lambda given: given or (), _Texts), _AS_TEXTS
+]
 _Name = Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=registry.names()))]
 _Source = Annotated[Address, PlainValidator(_source, str), PlainSerializer(str, str)]
 # Any, because the text "none" must not be read as None here: that would let everyone in.
@@ -136,9 +138,9 @@ class EndpointConfig(Settings):
     keepalive_timeout: Duration = Field(20.0, gt=0)
     """How long a probe may go unanswered before the connection is ended."""
 
-    max_message_size: Size = Field(1 << 30, lt=1 << 63)
+    max_message_size: Size = Field(1 << 30, ge=1, lt=1 << 63)
     """The largest message that this side takes."""
-    receive_limit: Size = Field(64 << 20, lt=1 << 63)
+    receive_limit: Size = Field(64 << 20, ge=1, lt=1 << 63)
     """How much a connection holds in unread messages before the peer is held back."""
     recv_size: Size | None = Field(None, ge=256, le=16 << 20)
     """The size of each posted receive."""
@@ -180,7 +182,7 @@ class EndpointConfig(Settings):
     @property
     def addresses(self) -> tuple[Address, ...]:
         """Where to listen or connect. One whose `transport` is set is for that one alone."""
-        return tuple(self.address)
+        return self.address
 
     @property
     def source_address(self) -> Address | None:

@@ -46,10 +46,11 @@ def parse_target(target: object) -> tuple[Address, Query]:
         case Address():
             address = target if target.opaque else Address.checked(target.host, target.port)
             return address.on(_scheme(target.transport or ANY_TRANSPORT)), []
-        case tuple([str(host), int(port), int(), int(scope)]) if scope and "%" not in host:
-            return Address.checked(f"{host}%{_interfaces().get(scope, scope)}", port), []
-        case tuple([str(host), int(port)] | [str(host), int(port), int(), int()]):
+        case tuple([str(host), int(port)]):
             return Address.checked(host, port), []
+        case tuple([str(host), int(port), int(), int(scope)]) if bool not in map(type, target):
+            zone = f"%{_interfaces().get(scope, scope)}" if scope and "%" not in host else ""
+            return Address.checked(host + zone, port), []
     raise ConfigError(f"{quoted(target)} is not a URL or an address such as 'storage-1:7471'")
 
 

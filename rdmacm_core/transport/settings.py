@@ -79,8 +79,8 @@ def as_table(value: object, key: str = "") -> Mapping[Any, Any]:
 
 def from_json(value: Any) -> Any:
     """A table or a list that came as JSON, as it may in a variable. `[::1]:7471` is not JSON."""
-    with suppress(TypeError, ValueError, RecursionError):
-        if isinstance(parsed := json.loads(value), list | dict):
+    with suppress(ValueError, RecursionError):
+        if isinstance(value, str) and isinstance(parsed := json.loads(value), list | dict):
             return parsed
     return value
 

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from datetime import timedelta
 
+import pydantic
 import pytest
 from pydantic import Field
 
@@ -66,6 +67,8 @@ def test_sizes(written, size):
         ({"allow": ["10.1.2.3/8"]}, "write '10.0.0.0/8' or '10.1.2.3'"),
         ({"address": ""}, "empty"),
         ({"address": ("h", True)}, "port True"),
+        ({"address": ("::1", 1, 0, True)}, "not a URL or an address"),
+        ({"roce": b'{"tos": 4}'}, "must be a table"),
         ({"source": ("h", 1, 2)}, "not a URL or an address"),
         ({"address": "roce://h:1", "transports": ["ib"]}, "must include 'roce'"),
         ({"address": "iwarp://h:1?backend=kernel&iwarp.crc=no"}, "only on the soft backend"),
@@ -77,6 +80,16 @@ def test_bad_settings_raise_config_error(settings, expected):
     with pytest.raises(ConfigError, match=expected) as caught:
         EndpointConfig(**settings)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.skipif(
+    not pydantic.VERSION.startswith(("2.9.", "2.10.", "2.11.")),
+    reason="with a newer pydantic, the release takes 0 too",
+)
+@pytest.mark.parametrize("key", ["max_message_size", "receive_limit"])
+def test_a_limit_of_no_bytes_is_refused(key):
+    with pytest.raises(ConfigError, match="greater than or equal to 1"):
+        EndpointConfig(**{key: 0})
 
 
 def test_a_config_is_a_frozen_value():
