@@ -1,7 +1,7 @@
 """Durations and sizes, as numbers or as text with a unit.
 
-pydantic's own types do not serve: its `timedelta` reads no units, and its `ByteSize` takes "1,024"
-for 1 byte and guesses at "64k".
+pydantic's own types do not serve: its `timedelta` reads no units, and its `ByteSize` makes
+"4.1 GB" a byte short, takes "1,024" for 1 byte and guesses at "64k".
 """
 
 import decimal

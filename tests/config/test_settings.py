@@ -49,6 +49,11 @@ def test_sizes(written, size):
     assert EndpointConfig(recv_size=written).recv_size == size
 
 
+@pytest.mark.parametrize(("written", "size"), [("4.1 GB", 4_100_000_000), ("2.01 kB", 2010)])
+def test_a_size_with_a_fraction_is_exact(written, size):
+    assert EndpointConfig(max_message_size=written).max_message_size == size
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -194,6 +199,11 @@ def test_a_plugins_field_goes_by_its_name_and_by_its_alias():
         config = EndpointConfig(pipe={"queueDepth": 2})
         assert config.replace(linger=1).pipe.depth == 2
         assert EndpointConfig(**config.model_dump()).pipe.depth == 2
+
+
+def test_a_field_with_an_alias_is_offered_once():
+    with pipe_plugin(), pytest.raises(ConfigError, match=r"allowed: chunk, queuedepth$"):
+        EndpointConfig(pipe={"other": 1})
 
 
 def test_a_mistake_is_traced_to_its_place_when_a_transport_has_a_hyphen(monkeypatch):

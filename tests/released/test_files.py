@@ -36,12 +36,18 @@ VALUES = [
     *("0.1ms", " 1.5 Min ", "40µs", "5.", "64kb", "1.5Mi", "300 bytes", "Raw", " Soft", "IB, roce"),
     *("Read, write", [], ["roce", "roce"], {}, {"TOS": "4"}, {"Name": " x "}),
 ]
+SECTIONS = ["version", " Version", "$schema", "$Schema", "Defaults"]
+
+
+def documents():
+    for key, value in [*product(KEYS, VALUES), *product(("address", "source", "allow"), ADDRESSES)]:
+        yield {"defaults": {"roce": {"gso": False}}, "endpoints": {"a": {key: value}}}
+    for key, value in product(SECTIONS, [*VALUES, 1.0, "1.0", " 1 ", {"linger": 1}]):
+        yield {key: value, "Endpoints": {" a ": None}}
 
 
 def test_each_spelling_that_the_release_takes_means_the_same(tmp_path):
-    pairs = [*product(KEYS, VALUES), *product(("address", "source", "allow"), ADDRESSES)]
-    for number, (key, value) in enumerate(pairs):
-        document = {"defaults": {"roce": {"gso": False}}, "endpoints": {"a": {key: value}}}
+    for number, document in enumerate(documents()):
         (tmp_path / f"{number}.json").write_text(json.dumps(document))
         (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(document))
     before = json.loads(released.output("-c", LOAD_EACH, tmp_path))
