@@ -4,7 +4,8 @@ from typing import Any
 
 from rdmacm_core.cli.output import print_json
 from rdmacm_core.config import EndpointConfig, load_config
-from rdmacm_core.config.schema import FORMAT_VERSION, file_schema
+from rdmacm_core.config.files import FORMAT_VERSION
+from rdmacm_core.config.schema import file_schema
 from rdmacm_core.transport.registry import registry
 
 

@@ -1,7 +1,6 @@
 """Config files: `[defaults]`, then `[endpoints.NAME]`, then the environment."""
 
 import os
-import textwrap
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -9,9 +8,20 @@ from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.formats import read_document
 from rdmacm_core.config.layers import build
 from rdmacm_core.config.model import EndpointConfig
-from rdmacm_core.config.schema import ConfigFile
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.settings import as_config_error, as_table, did_you_mean
+from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.settings import (
+    as_config_error,
+    as_table,
+    did_you_mean,
+    quoted,
+    tidy_key,
+    unique,
+    unknown_key,
+)
+
+FORMAT_VERSION = 1
+_SECTIONS = ("$schema", "version", "defaults", "endpoints")
 
 
 class UnknownEndpoint(ConfigError, KeyError):
@@ -32,20 +42,40 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
     path = os.fspath(path)
     try:
         with as_config_error({}):
-            file = ConfigFile.model_validate(as_table(read_document(path), "the file"))
+            defaults, tables = _sections(read_document(path))
     except ValueError as error:
-        raise ConfigError(textwrap.indent(str(error), f"{path}: ")) from error.__cause__
-    variables = read_variables(EndpointConfig.model_fields, file.endpoints)
+        raise ConfigError(f"{path}: {error}") from error.__cause__
+    variables = read_variables(EndpointConfig.model_fields, tables)
     endpoints = _Endpoints()
     endpoints.path = path
     problems: list[str] = []
-    for name, table in file.endpoints.items():
+    for name, table in tables.items():
         origin = f"endpoints.{name}"
-        layers = [("defaults", file.defaults), (origin, table), *variables[None], *variables[name]]
+        layers = [("defaults", defaults), (origin, table), *variables[None], *variables[name]]
         try:
             endpoints[name] = build(EndpointConfig, layers, origin)
         except ConfigError as error:
-            problems += str(error).splitlines()
+            problems += [f"{path}: {line}" for line in str(error).splitlines()]
     if problems:
-        raise ConfigError(textwrap.indent("\n".join(dict.fromkeys(problems)), f"{path}: "))
+        raise ConfigError("\n".join(dict.fromkeys(problems)))
     return MappingProxyType(endpoints)
+
+
+def _sections(document: object) -> tuple[object, dict[str, object]]:
+    sections = unique((tidy_key(key), each) for key, each in as_table(document, "the file").items())
+    # First, since a later format may have keys that this one lacks.
+    version = sections.get("version", FORMAT_VERSION)
+    if quoted(version).strip("' ") not in ("1", "1.0"):
+        raise ConfigError(f"version: this rdmacm reads version 1, not {quoted(version)}")
+    for key in sections:
+        if key in EndpointConfig.model_fields or key in registry.names():
+            raise ConfigError(f"{key}: a setting belongs under [defaults] or [endpoints.NAME]")
+        if key not in _SECTIONS:
+            raise ConfigError(f"{quoted(key)}: {unknown_key(key, _SECTIONS[1:])}")
+    endpoints = as_table(sections.get("endpoints"), "endpoints")
+    tables = unique((str(name).strip(), table) for name, table in endpoints.items())
+    if not tables:
+        raise ConfigError("it has no endpoint; add a table such as [endpoints.storage]")
+    if not "".join(tables).isprintable():
+        raise ConfigError(f"endpoints: a name cannot be printed, among {quoted(list(tables))}")
+    return sections.get("defaults"), tables

@@ -10,7 +10,7 @@ import functools
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
@@ -46,16 +46,14 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
 
 
-def _unknown_key(key: str, names: Mapping[str, str]) -> str:
-    """Lists each field once, by its last spelling in `names`."""
-    known = sorted({name: spelling for spelling, name in names.items()}.values())
-    return f"unknown key{did_you_mean(key, known)}; allowed: {', '.join(known) or 'none'}"
+def unknown_key(key: str, known: Collection[str]) -> str:
+    """What to say of a key that does not exist."""
+    return f"unknown key{did_you_mean(key, known)}; allowed: {', '.join(sorted(known)) or 'none'}"
 
 
 def mistake(key: str, value: object, text: str) -> ValidationError:
-    """What a validator raises about its table, or a key of it. pydantic adds where the table is."""
-    place = (key,) if key else ()
-    error: Any = {"type": PydanticCustomError("bad_setting", text), "loc": place, "input": value}
+    """What a validator raises about one key of its table. pydantic adds where the table is."""
+    error: Any = {"type": PydanticCustomError("bad_setting", text), "loc": (key,), "input": value}
     return ValidationError.from_exception_data("settings", [error])
 
 
@@ -174,7 +172,7 @@ class Settings(BaseModel):
             errors: Any = error.errors()
         for each in errors:
             if each["type"] == "extra_forbidden" and len(each["loc"]) == 1:
-                advice = _unknown_key(each["loc"][0].partition(".")[0], cls._names())
+                advice = unknown_key(each["loc"][0].partition(".")[0], cls._names())
                 each["type"] = PydanticCustomError("unknown_key", advice)
             elif "url" not in each:  # pydantic knows only its own kinds of error by name.
                 each["type"] = PydanticCustomError(each["type"], each["msg"], each.get("ctx"))
@@ -185,7 +183,7 @@ class Settings(BaseModel):
     def _names(cls) -> dict[str, str]:
         """Each field's name, by the tidy form of its name and of its alias."""
         fields = cls.model_fields.items()
-        return {tidy_key(key): name for name, it in fields for key in (name, it.alias or name)}
+        return {tidy_key(key): name for name, it in fields for key in (it.alias or name, name)}
 
     @field_validator("*", mode="before")
     @classmethod

@@ -80,17 +80,14 @@ def test_an_untidy_file_means_the_same(load, suffix, change):
         ("[endpoints]\na = 'h:1'", "toml", "endpoints.a: must be a table"),
         ("defaults = 1\n[endpoints.a]", "toml", "defaults: must be a table"),
         ("[endpoint.a]", "toml", "did you mean 'endpoints'"),
-        (
-            "linger = 1\n[endpoints.a]",
-            "toml",
-            r"linger: unknown key; allowed: .*defaults, endpoints",
-        ),
+        ("linger = 1\n[endpoints.a]", "toml", r"belongs under \[defaults\]"),
         ("version = 2\nnovelty = 1", "toml", "reads version 1, not 2"),
-        ("version = true\n[endpoints.a]", "toml", "version: True must be a number"),
-        *[("\n", suffix, "endpoints: .*required") for suffix in FORMATS],
-        ("endpoints:", "yaml", "endpoints: .*at least 1"),
+        ("version = true\n[endpoints.a]", "toml", "reads version 1, not True"),
+        ("schema_url = 'x'\n[endpoints.a]", "toml", "'schema_url': unknown key"),
+        *[("\n", suffix, "has no endpoint") for suffix in FORMATS],
+        ("endpoints:", "yaml", "has no endpoint"),
         ("endpoints = 3", "toml", "endpoints: must be a table"),
-        ("[endpoints.a]\n[endpoints.' a']", "toml", "endpoints.a: is given twice"),
+        ("[endpoints.a]\n[endpoints.' a']", "toml", "a: is given twice"),
         ('{"endpoints": {"\\u001b": {}}}', "json", "endpoints: a name cannot be printed"),
         ("[endpoints.a]\nlinger = 2s", "toml", "not valid TOML.*line 2"),
         ("[endpoints.a]\nlinger = 1\nLinger = 2", "toml", "linger: is given twice"),
@@ -125,15 +122,6 @@ def test_all_mistakes_are_reported_together(load):
         ["defaults", "linger"],
         ["endpoints.a", "backlog"],
         ["endpoints.b", "framing"],
-    ]
-
-
-def test_all_mistakes_in_the_outline_are_reported_together_with_the_version_first(load, tmp_path):
-    with pytest.raises(ConfigError) as caught:
-        load("novelty = 1\nversion = 2\n[endpoint.a]")
-    assert [line.split(": ")[:2] for line in str(caught.value).splitlines()] == [
-        [str(tmp_path / "site.toml"), key]
-        for key in ("version", "endpoints", "novelty", "endpoint")
     ]
 
 

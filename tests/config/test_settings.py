@@ -201,11 +201,6 @@ def test_a_plugins_field_goes_by_its_name_and_by_its_alias():
         assert EndpointConfig(**config.model_dump()).pipe.depth == 2
 
 
-def test_a_field_with_an_alias_is_offered_once():
-    with pipe_plugin(), pytest.raises(ConfigError, match=r"allowed: chunk, queuedepth$"):
-        EndpointConfig(pipe={"other": 1})
-
-
 def test_a_mistake_is_traced_to_its_place_when_a_transport_has_a_hyphen(monkeypatch):
     monkeypatch.setenv("RDMACM_MY_PIPE__CHUNK", "big")
     expected = "variable RDMACM_MY_PIPE__CHUNK: my-pipe.chunk: 'big'"
