@@ -154,7 +154,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     side_meet(&side, &layout, settings & WRITES, settings & READS);
     messenger_set_receive_limit(side.m, settings & SMALL_INBOX ? 100 : 1 << 20);
     if (!(settings & NOT_OPEN))
-        messenger_open(side.m, false);
+        messenger_open(side.m, NULL);
     while (input < input_end) {
         take(next() % STEPS);
         collect();

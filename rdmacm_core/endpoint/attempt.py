@@ -67,8 +67,12 @@ class Attempt:
         self.rail = rail = Rail(cm_id, self._config, domain)
         rail.initiator = True
         self._finish_step("create_qp")
+        if self._framed:
+            offer = rail.greeting(Kind.REQUEST)
+            features |= offer.features
+            data = offer._replace(private_data=data, nonce=nonce, features=features).encode()
         cm_id.connect(
-            rail.greeting(Kind.REQUEST, data, nonce, features),
+            data,
             responder_resources=rail.depths[0],
             initiator_depth=rail.depths[1],
         )

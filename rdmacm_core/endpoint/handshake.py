@@ -137,8 +137,9 @@ class Handshake:
             rail.meet(greeting or request.private_data, asked.initiator_depth)
             rail.setup["request"] = self.accepted_at - self.arrived_at
             rail.setup["create_qp"] = time.monotonic() - self.accepted_at
+            answer = rail.greeting(Kind.ACCEPT)._replace(private_data=self._answer)
             cm_id.accept(
-                rail.greeting(Kind.ACCEPT, self._answer),
+                answer.encode() if greeting else self._answer,
                 responder_resources=min(rail.depths[0], asked.responder_resources),
                 initiator_depth=min(rail.depths[1], asked.initiator_depth),
             )

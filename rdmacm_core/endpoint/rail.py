@@ -161,16 +161,20 @@ class Rail:
 
     # The handshake, with the service lock
 
-    def greeting(self, kind: Kind, data: bytes, nonce: bytes = b"", features: int = 0) -> bytes:
-        """The private data that carries the user's."""
-        if not self._framed:
-            return data
+    def greeting(self, kind: Kind) -> Greeting:
+        """What this side offers."""
         capabilities, layout = self.device.capabilities, self.messenger.layout
         reads = capabilities.read and self.config.responder_resources != 0
-        features |= TAKES_WRITES * capabilities.write | SERVES_READS * reads
+        features = TAKES_WRITES * capabilities.write | SERVES_READS * reads
         features |= RAILS * (self.config.rails > 1 if self.initiator else self.rails_agreed)
-        sizes = layout.slot_count - SPARE_SLOTS, layout.slot_size, self.config.max_message_size
-        return Greeting(kind, data, features, *sizes, nonce, self.messenger.probe_target).encode()
+        return Greeting(
+            kind,
+            features=features,
+            credits=layout.slot_count - SPARE_SLOTS,
+            slot_size=layout.slot_size,
+            max_message_size=self.config.max_message_size,
+            probe_target=self.messenger.probe_target,
+        )
 
     def meet(self, peer: Greeting | bytes, depth: int) -> None:
         """Learn what the peer said, and how many READs it allows at once."""
@@ -192,14 +196,19 @@ class Rail:
             probe=(*peer.probe_target, 1) if peer.probe_target else _EMPTY_PROBE,
         )
         if self.initiator and not self._framed:
-            self.native.open(False)
+            self.native.open(None)
         self.transport, self.backend = cm_id.transport or "", cm_id.backend or ""
         self._addresses = cm_id.local_address, cm_id.peer_address
         cm_id.migrate(DirectChannel(self.on_cm_event))
 
-    def commit(self) -> None:
-        """Tell the listener that this attempt is the one."""
-        self.native.open(True)
+    def commit(self, proof: bytes = b"") -> None:
+        """Tell the listener that this attempt is the one. The proof is padded to 16 bytes."""
+        self.native.open(proof)
+
+    @property
+    def proof(self) -> bytes:
+        """The 16 bytes that came with the client's commit."""
+        return self.messenger.status().proof
 
     @property
     def ready(self) -> bool:
@@ -233,7 +242,7 @@ class Rail:
     def on_cm_event(self, event: Event) -> None:
         if event.type is EventType.ESTABLISHED:
             if not self._framed:
-                self.native.open(False)
+                self.native.open(None)
                 service.call_soon(self._on_change)
         elif event.type not in _HARMLESS and not self._lost and not self.ended:
             self._lost = event

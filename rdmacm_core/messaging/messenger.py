@@ -72,6 +72,7 @@ class Status(NamedTuple):
     credit_waits: int
     answers: int
     retired: int
+    proof: bytes
 
 
 def _map(pd: ProtectionDomain, size: int, access: Access) -> MemoryRegion:

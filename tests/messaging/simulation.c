@@ -463,9 +463,9 @@ static void run(uint64_t seed)
         side_meet(&users[i].side, &users[!i].side.layout, writes, reads);
         messenger_set_receive_limit(users[i].side.m, raw ? 1 << 30 : PICK(1, 50000, 64 << 20));
     }
-    messenger_open(users[0].side.m, !raw);
+    messenger_open(users[0].side.m, raw ? NULL : &(struct proof){0});
     if (raw)
-        messenger_open(users[1].side.m, false);
+        messenger_open(users[1].side.m, NULL);
     while (port_send(&users[0].side.port) | port_deliver(&users[0].side.port))
         messenger_poll(users[1].side.m);
     for (int step = 0; step < STEPS; step++)

@@ -192,11 +192,17 @@ static PyObject *meet(Messenger *self, PyObject *arguments, PyObject *keywords)
     Py_RETURN_NONE;
 }
 
-static PyObject *open_messenger(Messenger *self, PyObject *commit)
+static PyObject *open_messenger(Messenger *self, PyObject *arguments)
 {
-    if (!usable(self))
+    struct proof proof = {0};
+    const char *bytes;
+    Py_ssize_t length;
+
+    if (!usable(self) || !PyArg_ParseTuple(arguments, "z#", &bytes, &length))
         return NULL;
-    WITH_MESSENGER(self, messenger_open(m, commit == Py_True));
+    if (bytes)
+        memcpy(&proof, bytes, smaller(length, sizeof proof));
+    WITH_MESSENGER(self, messenger_open(m, bytes ? &proof : NULL));
     Py_RETURN_NONE;
 }
 
@@ -269,10 +275,11 @@ static PyObject *status(Messenger *self, PyObject *Py_UNUSED(nothing))
         return NULL;
     struct status now = driver_status(self->driver);
     const struct counters *c = &now.counters;
-    return Py_BuildValue("iiisNNKKKKKKKKK", now.state, now.cause.kind, now.cause.code,
+    return Py_BuildValue("iiisNNKKKKKKKKKy#", now.state, now.cause.kind, now.cause.code,
                          now.cause.text, PyBool_FromLong(now.opened), PyBool_FromLong(now.in_doubt),
                          c->messages_sent, c->messages_received, c->bytes_sent, c->bytes_received,
-                         c->bytes_read, c->bytes_written, c->credit_waits, c->answers, c->retired);
+                         c->bytes_read, c->bytes_written, c->credit_waits, c->answers, c->retired,
+                         now.proof.bytes, (Py_ssize_t)sizeof now.proof);
 }
 
 static PyObject *descriptor(Messenger *self, PyObject *Py_UNUSED(nothing))
@@ -350,7 +357,7 @@ static PyMethodDef methods[] = {
     METHOD("start_transfer", start_transfer, METH_VARARGS),
     METHOD("next_finished", next_finished, METH_NOARGS),
     METHOD("meet", meet, METH_VARARGS | METH_KEYWORDS),
-    METHOD("open", open_messenger, METH_O),
+    METHOD("open", open_messenger, METH_VARARGS),
     METHOD("set_receive_limit", set_receive_limit, METH_O),
     METHOD("catch_up", catch_up, METH_NOARGS),
     METHOD("announce_abort", announce_abort, METH_NOARGS),

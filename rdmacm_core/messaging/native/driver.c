@@ -512,8 +512,8 @@ struct status driver_status(struct driver *driver)
     const struct messenger *m = driver->messenger;
 
     lock(driver);
-    struct status status = {messenger_state(m), *messenger_cause(m), messenger_counters(m),
-                            messenger_opened(m), messenger_in_doubt(m)};
+    struct status status = {messenger_state(m),  *messenger_cause(m),   messenger_counters(m),
+                            messenger_opened(m), messenger_in_doubt(m), messenger_proof(m)};
     unlock(driver);
     return status;
 }

@@ -30,6 +30,7 @@ struct status {
     struct cause cause;
     struct counters counters;
     bool opened, in_doubt;
+    struct proof proof;
 };
 
 /* driver.c */

@@ -225,14 +225,18 @@ void messenger_meet(struct messenger *m, const struct terms *terms)
     m->sender.payload_size = smaller(terms->slot_size, m->layout.max_frame) - HEADER_SIZE;
 }
 
-void messenger_open(struct messenger *m, bool commit)
+void messenger_open(struct messenger *m, const struct proof *proof)
 {
     if (m->state != MESSENGER_CONNECTING)
         return;
     m->state = MESSENGER_OPEN;
     m->opened = true;
-    if (commit)
-        work_control(m, (struct control){.kind = FRAME_COMMIT});
+    if (proof) {
+        struct memory part = {.bytes = (char *)proof->bytes, .length = sizeof proof->bytes};
+
+        work_send(m, &(struct frame){.kind = FRAME_COMMIT},
+                  &(struct buffers){.parts = &part, .count = 1}, 0, part.length);
+    }
     advance(m);
 }
 
@@ -365,6 +369,11 @@ enum messenger_state messenger_state(const struct messenger *m)
 bool messenger_opened(const struct messenger *m)
 {
     return m->opened;
+}
+
+struct proof messenger_proof(const struct messenger *m)
+{
+    return m->proof;
 }
 
 const struct cause *messenger_cause(const struct messenger *m)

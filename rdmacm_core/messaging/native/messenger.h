@@ -145,6 +145,11 @@ struct terms {
     uint32_t probe_key, probe_length;
 };
 
+/* What the client's COMMIT carries for the listener to check. */
+struct proof {
+    char bytes[16];
+};
+
 struct counters {
     uint64_t messages_sent, messages_received, bytes_sent, bytes_received;
     uint64_t bytes_read, bytes_written, credit_waits;
@@ -165,8 +170,8 @@ struct messenger *messenger_create(struct host *host, const struct verbs_handles
                                    const struct layout *layout);
 void messenger_destroy(struct messenger *m);
 void messenger_meet(struct messenger *m, const struct terms *terms);
-/* The handshake is over: with commit, tell the listener that this attempt is the one. */
-void messenger_open(struct messenger *m, bool commit);
+/* The handshake is over. With a proof, tell the listener that this attempt is the one. */
+void messenger_open(struct messenger *m, const struct proof *proof);
 /* Until this is called, the peer gets no more than its first credits. */
 void messenger_set_receive_limit(struct messenger *m, uint64_t limit);
 /* Handle the completions that there are, and post what can go. False if nothing had completed. */
@@ -187,6 +192,7 @@ bool messenger_rest(struct messenger *m);
 enum messenger_state messenger_state(const struct messenger *m);
 /* Whether the handshake was ever completed. */
 bool messenger_opened(const struct messenger *m);
+struct proof messenger_proof(const struct messenger *m);
 const struct cause *messenger_cause(const struct messenger *m);
 struct counters messenger_counters(const struct messenger *m);
 uint64_t messenger_completions(const struct messenger *m);

@@ -157,6 +157,7 @@ struct messenger {
     enum messenger_state state;
     struct cause cause; /* it may be set before the end, while completions are drained */
     struct counters counters;
+    struct proof proof;
 
     /* Operations, by what they wait for. */
     struct operations sends, receives, peeks, transfers;

@@ -236,6 +236,7 @@ static void on_control(struct messenger *m, const struct frame *frame)
 
     receive_repost(m); /* before we answer, since the answer lets the peer send another */
     if (frame->kind == FRAME_COMMIT && connecting) {
+        memcpy(&m->proof, frame->body, smaller(frame->length, sizeof m->proof));
         m->state = MESSENGER_OPEN;
         m->opened = true;
         m->host->notice(m->host, NOTICE_OPEN, 0);
