@@ -10,6 +10,7 @@ from rdmacm_iwarp.soft import mpa
 
 DRAIN_TIME = 5.0
 """Seconds that a closed connection waits, in the background, for the peer's end of stream."""
+_TCP_NOTSENT_LOWAT = 25  # From linux/tcp.h, since conda-forge's Python lacks the name.
 _MOST_UNSENT = 1 << 20  # More only goes cold in the cache, and holds up the frames behind it.
 
 
@@ -20,7 +21,7 @@ def open_socket(family: int) -> socket.socket:
         remedy = "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
         raise RdmaOSError(f"cannot open a socket: {error.strerror}{remedy}", error.errno) from error
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
+    sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MOST_UNSENT)
     return sock
 
 
