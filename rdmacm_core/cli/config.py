@@ -10,7 +10,7 @@ from rdmacm_core.transport.registry import registry
 
 
 def check(path: str) -> None:
-    """What it prints is itself a config file, with the same meaning."""
+    """What it prints is itself a config file, with the same meaning but for a hidden secret."""
     endpoints = {name: _effective(config) for name, config in load_config(path).items()}
     print_json({"version": FORMAT_VERSION, "endpoints": endpoints})
 
@@ -20,6 +20,7 @@ def schema() -> None:
 
 
 def _effective(config: EndpointConfig) -> dict[str, Any]:
+    config.load_secrets()  # A file that cannot be read is a mistake too.
     settings = config.model_dump(mode="json", exclude=set(config.settings))
     for name in sorted({*(config.transports or ()), *config.settings}):
         table = config.settings.get(name) or registry.plugin(name).settings()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 
 from rdmacm_core.config.layers import Layer
+from rdmacm_core.config.secret import secret_variables
 from rdmacm_core.transport.registry import registry
 
 log = logging.getLogger("rdmacm.config")
@@ -19,6 +20,7 @@ def read_variables(
 ) -> dict[str | None, list[Layer]]:
     """A layer for each, under the endpoint that it is for, or under None if it is for all."""
     found: dict[str | None, list[Layer]] = {endpoint: [] for endpoint in (None, *endpoints)}
+    secret_variables()  # Empty or at odds, they are an error.
     for name, value in sorted(os.environ.items()):
         if not name.startswith(_PREFIX) or not value.strip():
             continue

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 from typing import Any
 
 from rdmacm_core.errors import ConfigError
@@ -71,6 +72,10 @@ def _parse_yaml(text: str) -> Any:
             node = super().compose_mapping_node(anchor)
             unique((key.value, None) for key, _ in node.value if isinstance(key.value, str))
             node.value = [pair for pair in node.value if not _is_blank_allow_list(*pair)]
+            for key, value in node.value:
+                # A template that left it blank did not mean "no secret".
+                if tidy_key(key.value) in ("secret", "secret_file") and value.value == "":
+                    value.tag = self.DEFAULT_SCALAR_TAG
             return node
 
     Loader.yaml_implicit_resolvers = {
@@ -81,7 +86,9 @@ def _parse_yaml(text: str) -> Any:
         # Given a stream, PyYAML names the line in an error and does not quote it.
         return yaml.load(io.StringIO(text), Loader)
     except yaml.YAMLError as error:
-        raise ConfigError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        # It quotes an alias or a tag, which is what it takes a secret for that starts with * or !.
+        cause = re.sub(r"""(['"])\S{12,}\1""", "...", " ".join(str(error).split()))
+        raise ConfigError(f"not valid YAML: {cause}") from None
     except (LookupError, AttributeError):
         raise ConfigError("not valid YAML: a value does not fit its tag, such as !!int") from None
 

@@ -26,6 +26,8 @@ Layer = tuple[str, Any]
 """Where some settings were written, and those settings: a mapping, or a checked model."""
 
 _Model = TypeVar("_Model", bound=Settings)
+# Two ways to give one thing, so either overrides both.
+_SECRET_KEYS = ("secret", "secret_file")
 
 
 class Table(dict[str, Any]):
@@ -45,6 +47,8 @@ def build(model: type[_Model], layers: Iterable[Layer], whole: str = "") -> _Mod
         if "transports" in layer and "address" not in layer and values.get("address"):
             # These transports override the schemes of the addresses below.
             values["address"] = [it if it.opaque else it.on(None) for it in values["address"]]
+        if any(layer.get(key) is not None for key in _SECRET_KEYS):
+            values = {key: value for key, value in values.items() if key not in _SECRET_KEYS}
         values |= layer
         origins |= dict.fromkeys(layer, origin)
     # Not `model(...)`: a subclass's constructor may take other arguments.

@@ -1,6 +1,7 @@
 """EndpointConfig: every setting of a listener or a connection."""
 
 import ipaddress
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from pydantic import (
     GetJsonSchemaHandler,
     PlainSerializer,
     PlainValidator,
+    SecretBytes,
     TypeAdapter,
     model_validator,
 )
@@ -21,10 +23,12 @@ from pydantic_core import PydanticKnownError, core_schema
 from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.layers import Table, build, nest, read_layer
+from rdmacm_core.config.secret import environment_secrets, parse_secrets, read_secret_file
 from rdmacm_core.config.urls import parse_target, transport_name
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import (
+    HIDDEN,
     Settings,
     TransportSettings,
     mistake,
@@ -70,6 +74,19 @@ def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     return interface.network
 
 
+def _secrets(value: object) -> tuple[SecretBytes, ...] | None:
+    return None if value is None else tuple(map(SecretBytes, parse_secrets(value)))
+
+
+def _secret_file(value: object) -> str | None:
+    if value is None:
+        return None
+    path = os.fsdecode(value).strip() if isinstance(value, str | os.PathLike) else ""
+    if not path or not path.isprintable():
+        raise ConfigError("it must name a file; or leave the setting out")
+    return path
+
+
 _Texts = str | list[str] | None
 _AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), _Texts, "unless-none")
 # `read_layer` has parsed these already, since a URL may set other fields too.
@@ -81,6 +98,9 @@ _Name = Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum
 _Source = Annotated[Address, PlainValidator(_source, str), PlainSerializer(str, str)]
 # Any, because the text "none" must not be read as None here: that would let everyone in.
 _Networks = Annotated[Any, PlainValidator(_networks, _Texts), _AS_TEXTS]
+_AS_HIDDEN = PlainSerializer(lambda secrets: [HIDDEN] * len(secrets), _Texts, "json-unless-none")
+_Secrets = Annotated[Any, PlainValidator(_secrets, _Texts), _AS_HIDDEN]
+_SecretFile = Annotated[Any, PlainValidator(_secret_file, str | None)]
 
 
 def _check_table(table: object) -> Any:
@@ -116,8 +136,15 @@ class EndpointConfig(Settings):
 
     rails: int = Field(1, ge=1, le=16)
     """The most paths that a connection uses at once. The smaller of the two ends' values holds."""
+    reconnect: bool = False
+    """Dial a lost path again, also when it is the only one. Both ends must set it."""
     failover_timeout: Duration = 10.0
-    """How long a connection with rails waits for one to come back, when it has lost them all."""
+    """How long a connection with rails or `reconnect` waits for a path, when it has lost all."""
+
+    secret: _Secrets = None
+    """What both ends must know, of 32 bytes or more. Of a list, the first is used and any taken."""
+    secret_file: _SecretFile = None
+    """A file that holds the secret, or one on each line. Each listen and connect reads it."""
 
     connect_timeout: Duration = Field(10.0, gt=0)
     """How long connecting may take."""
@@ -179,6 +206,24 @@ class EndpointConfig(Settings):
         """
         return build(type(self), [("", self), ("", settings)])
 
+    def load_secrets(self) -> tuple[bytes, ...]:
+        """Return the secrets that hold now, with the one to use first, or none if anyone may come.
+
+        They are those of `secret` or `secret_file`, or else of the variable `RDMACM_SECRET` or
+        `RDMACM_SECRET_FILE`. Raises `ConfigError` if they cannot be read, or the framing is raw.
+        """
+        if self.secret:
+            return tuple(each.get_secret_value() for each in self.secret)
+        if self.secret_file:
+            return read_secret_file(self.secret_file)
+        secrets = environment_secrets()
+        if secrets and self.framing == "raw":
+            raise ConfigError(
+                'framing="raw" cannot prove the secret that RDMACM_SECRET or RDMACM_SECRET_FILE '
+                "sets; use message framing, or unset the variable for this program"
+            )
+        return secrets
+
     @property
     def addresses(self) -> tuple[Address, ...]:
         """Where to listen or connect. One whose `transport` is set is for that one alone."""
@@ -218,6 +263,12 @@ class EndpointConfig(Settings):
     def _check_together(self) -> Self:
         if self.rails > 1 and self.framing == "raw":
             raise mistake("rails", self.rails, 'must be 1 with framing="raw"')
+        if self.reconnect and self.framing == "raw":
+            raise mistake("reconnect", self.reconnect, 'must be false with framing="raw"')
+        if self.secret and self.secret_file:
+            raise mistake("secret_file", HIDDEN, "cannot be given together with secret")
+        if (self.secret or self.secret_file) and self.framing == "raw":
+            raise mistake("framing", self.framing, 'must be "message" to prove a secret')
         if self.rails > 1 and self.max_message_size < 4096:
             raise mistake("rails", self.rails, "must be 1 with a max_message_size below 4 KiB")
         for address in self.address:

@@ -10,6 +10,10 @@ from rdmacm_core.transport.registry import registry
 from rdmacm_core.transport.settings import from_json, quoted, split_list
 
 ANY_TRANSPORT = "rdma"
+_NO_SECRET = (
+    "A secret cannot go in a URL, which logs and process lists show; use secret_file or "
+    "RDMACM_SECRET"
+)
 
 Query = list[tuple[str, str]]
 
@@ -61,6 +65,9 @@ def _scheme(text: str) -> str | None:
 def _parse_url(url: str) -> tuple[Address, Query]:
     if not url:
         raise ConfigError("the address is empty; '*:PORT' listens on every interface")
+    # First, so that no other complaint quotes it.
+    if re.search(r"[?&;,/#]\s*secret\s*=", unquote(url), re.IGNORECASE):
+        raise ConfigError(_NO_SECRET)
     if not re.sub("[\t\xa0]", "", url).isprintable():
         raise ConfigError(f"{quoted(url)} holds a character that cannot be printed")
     location, _, query = url.partition("?")
@@ -84,6 +91,8 @@ def _parse_own(name: str, text: str) -> Address | None:
 
 def _parse_host_and_port(text: str) -> Address:
     text = re.sub(r"(?<=[\w\]]),$|/$", "", text.strip())
+    if "@" in text:
+        raise ConfigError(f"an address has no user name or password. {_NO_SECRET}")
     if "/" in text:
         raise ConfigError(f"{quoted(text)} is not host:port, as in rdma://storage-1:7471")
     if text.isdigit():

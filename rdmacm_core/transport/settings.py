@@ -7,6 +7,7 @@ model. `as_config_error` turns it into `ConfigError` on the way out to the calle
 
 import difflib
 import functools
+import itertools
 import json
 import re
 import reprlib
@@ -30,11 +31,37 @@ from rdmacm_core.errors import ConfigError
 _NOTHING = ("", "none", "null")
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
+HIDDEN = "**********"
+# A secret in a URL or in JSON, also under a name that is nearly right, or before a URL's host.
+_SECRET_IN_TEXT = re.compile(
+    r"""(?<![a-z])(secre?ts?|password|token)(["']?\s*[=:](?!\d{1,5}\b)).*|(?<=://)[^/?@]+(?=@)""",
+    re.IGNORECASE | re.DOTALL,
+)
+
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxother = 120
 _repr.maxlevel = 2
-quoted = _repr.repr
-"""A value for a message: escaped, and of bounded length."""
+
+
+def quoted(value: object) -> str:
+    """A value for a message: escaped, of bounded length, and with no secret in it."""
+    return _repr.repr(_without_secrets(value))
+
+
+def _without_secrets(value: object, depth: int = 4) -> object:
+    if isinstance(value, str):
+        return _SECRET_IN_TEXT.sub(rf"\1\2{HIDDEN}", value)
+    if not depth:
+        return ...
+    if isinstance(value, Mapping):
+        return {
+            key: HIDDEN if "secret" in tidy_key(key) else _without_secrets(each, depth - 1)
+            for key, each in itertools.islice(value.items(), 20)
+        }
+    if isinstance(value, list | tuple):
+        items = [_without_secrets(each, depth - 1) for each in value[:20]]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def tidy_key(key: object) -> str:
@@ -171,6 +198,9 @@ class Settings(BaseModel):
         except ValidationError as error:
             errors: Any = error.errors()
         for each in errors:
+            # An application's own model prints the input. An unknown key may be a misspelt secret.
+            is_private = each["type"] == "extra_forbidden" or each["loc"][:1] == ("secret",)
+            each["input"] = HIDDEN if is_private else _without_secrets(each["input"])
             if each["type"] == "extra_forbidden" and len(each["loc"]) == 1:
                 advice = unknown_key(each["loc"][0].partition(".")[0], cls._names())
                 each["type"] = PydanticCustomError("unknown_key", advice)
