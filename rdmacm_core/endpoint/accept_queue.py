@@ -34,6 +34,7 @@ from rdmacm_core.endpoint.greeting import (
     BadGreeting,
     Greeting,
     Kind,
+    OtherVersion,
     decode_greeting,
     refusal,
 )
@@ -200,6 +201,9 @@ class AcceptQueue:
         if self._config.framing == "message":
             try:
                 greeting = _request_greeting(request.private_data)
+            except OtherVersion as error:
+                reason = f"it has version {VERSION} of the protocol, not version {error.version}"
+                return self._refuse(request, f"{reason}; upgrade the client's rdmacm")
             except BadGreeting as error:
                 return self._refuse(request, f"it needs message framing, version {VERSION}", error)
             if greeting.features & JOINS:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rdmacm_core.verbs import Capabilities
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"\xd2\x4d"
 
 # Its sizes have odd widths, as InfiniBand gives only 56 bytes.
@@ -34,6 +34,17 @@ JOINS = 32
 
 class BadGreeting(Exception):
     """The peer's private data is no greeting that we can use."""
+
+
+class OtherVersion(BadGreeting):
+    """The peer speaks a version of the protocol that we do not."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"the peer uses version {version} of the protocol, and we have {VERSION}; "
+            "run the same release of rdmacm at both ends"
+        )
+        self.version = version
 
 
 class Kind(IntEnum):
@@ -74,9 +85,9 @@ def decode_greeting(data: bytes) -> Greeting:
     start = _HEAD.size + NONCE_SIZE * (kind == Kind.REQUEST)
     end, has_target = start + length, bool(features & _HAS_PROBE_TARGET)
     slot_size, limit = divmod(sizes, 1 << _MESSAGE_LIMIT_BITS)
-    # A request offers its newest version, and the reply picks one no newer.
-    if not version or (version > VERSION and kind == Kind.ACCEPT):
-        raise BadGreeting(f"the peer uses version {version} of the protocol, and we have {VERSION}")
+    # A request offers its newest version, and an accept picks one. Any version may say no.
+    if (kind == Kind.REQUEST and version < VERSION) or (kind == Kind.ACCEPT and version != VERSION):
+        raise OtherVersion(version)
     cut = end + _PROBE_TARGET.size * has_target > len(data)
     if cut or not Kind.REQUEST <= kind <= Kind.UNAVAILABLE:
         raise BadGreeting("the peer's greeting is malformed")

@@ -1,4 +1,4 @@
-"""Version 1 of what is stored or sent. These bytes must keep their meaning in every release."""
+"""The bytes that are stored or sent. A stored token keeps its meaning in every release."""
 
 import contextlib
 import struct
@@ -44,7 +44,7 @@ def test_any_token_round_trips_or_is_refused(start, rest):
 
 @parser_settings
 @given(
-    st.sampled_from([b"", b"\xd2\x4d", b"\xd2\x4d\1\1", b"\xd2\x4d\1\2\3\0"]),
+    st.sampled_from([b"", b"\xd2\x4d", b"\xd2\x4d\2\1", b"\xd2\x4d\2\2\3\0"]),
     st.binary(max_size=60),
 )
 def test_any_greeting_round_trips_or_is_a_violation(start, rest):
@@ -56,7 +56,7 @@ def test_a_whole_conversation(ends):
     listener = ends.listen(private_data=b"hi", recv_depth=32)
     accepted = ends.submit(listener.accept, PATIENCE)
     peer = scripted.dial(ends, listener, data=b"v1")
-    assert peer.private_data == bytes.fromhex("d24d 01 02 03 02 0020 001040 0040000000") + b"hi"
+    assert peer.private_data == bytes.fromhex("d24d 02 02 03 02 0020 001040 0040000000") + b"hi"
     peer.send(frame(scripted.COMMIT))
     conn = ends.keep(accepted.result())
     assert conn.private_data == b"v1"
@@ -85,7 +85,13 @@ def test_a_whole_conversation(ends):
 def test_a_newer_client_with_unknown_features_is_answered_in_our_version(ends):
     listener = ends.listen()
     ends.submit(listener.accept, PATIENCE)
-    assert scripted.dial(ends, listener, version=9, features=0xC3).private_data[2] == 1
+    assert scripted.dial(ends, listener, version=9, features=0xC3).private_data[2] == 2
+
+
+def test_an_older_client_is_told_both_versions(ends):
+    with pytest.raises(rdma.Rejected) as caught:
+        scripted.dial(ends, ends.listen(), version=1)
+    assert b"version 2 of the protocol, not version 1" in caught.value.private_data
 
 
 def test_a_peer_without_write_gets_large_messages_in_fragments(ends):
