@@ -1,3 +1,4 @@
 from tests.kernel.fakes import adapter, host, standin
+from tests.kernel.gpus import dmabuf, gpu
 
-__all__ = ["adapter", "host", "standin"]
+__all__ = ["adapter", "dmabuf", "gpu", "host", "standin"]

@@ -92,6 +92,11 @@ class StandIn:
         for view in map(as_bytes, buffers):
             self.lib.standin_watch(address_of(view), len(view))
 
+    def open_to_read_sources(self, buffer):
+        """How many of its bytes a peer could write to now, with the keys that our READs carried."""
+        view = as_bytes(buffer)
+        return self.lib.standin_open_to_read_sources(address_of(view), len(view))
+
     @contextmanager
     def paused(self):
         """The adapters carry out no request until the block ends."""

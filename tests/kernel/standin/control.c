@@ -39,6 +39,7 @@ void standin_reset(void)
     world->scripts = (struct fifo){0};
     release_all(&world->journal);
     release_all(&world->watched);
+    release_all(&world->late_writes);
     world->counters = (struct standin_counters){.pinned_bytes = world->counters.pinned_bytes};
     world->settings = (struct standin_settings){
         .peer_answers = true, .neighbours_answer = true, .copies_on_fork = true};

@@ -11,8 +11,9 @@ struct standin_counters {
     /* Each byte counts where the adapter fetches it and where it places it: as direct if that is
      * inside a watched buffer, and otherwise as staged, since the CPU must copy it on. */
     int64_t direct_bytes, staged_bytes;
-    int64_t cost_ns;    /* What all that would take, by the published figures. */
-    int64_t violations; /* Calls that would hang or crash a real library. */
+    int64_t device_flushes; /* Calls of cuFlushGPUDirectRDMAWrites. */
+    int64_t cost_ns;        /* What all that would take, by the published figures. */
+    int64_t violations;     /* Calls that would hang or crash a real library. */
 };
 
 struct standin_settings {
@@ -20,6 +21,7 @@ struct standin_settings {
     bool charges;          /* Registering and creating a QP take their published time. */
     bool paused;           /* The adapters take requests and carry out none. */
     bool records;          /* Arguments go to the journal. */
+    bool delays_writes;    /* Relaxed and device memory gets them late and out of order: bus.c. */
     bool peer_answers, neighbours_answer;
     bool copies_on_fork; /* Otherwise RDMAV_FORK_SAFE takes registered pages from a child. */
     uint8_t default_tos; /* The port's `default_roce_tos`. */
@@ -45,6 +47,11 @@ void standin_add_address(const char *host, const char *device, int port);
 void standin_script(const char *function, int error, bool held);
 int standin_waiting_in(const char *function);
 void standin_watch(uintptr_t start, size_t length);
+/* An iWARP READ tells the peer the key of its destination. This says how many bytes of a range
+ * peers could write to now with all the keys that they have been told, once for each key. */
+size_t standin_open_to_read_sources(uintptr_t start, size_t length);
+/* Lands the writes that wait for this process's device memory. */
+void standin_flush_device_memory(void);
 /* Makes the adapters look at the settings again. */
 void standin_kick(void);
 

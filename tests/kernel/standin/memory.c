@@ -1,6 +1,7 @@
 /* Domains, regions and windows, and the adapter's way into a process's memory. */
 #include "standin.h"
 
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -8,6 +9,8 @@
 #undef ibv_reg_mr
 
 enum { REMOTE_CHANGES = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
+/* Linux's ib_access_writable. */
+enum { PINS_FOR_WRITING = REMOTE_CHANGES | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND };
 
 int pin(int64_t bytes)
 {
@@ -84,12 +87,32 @@ static struct region *add_region(struct ibv_pd *pd, char *host, size_t length, u
     return region;
 }
 
+/* From 6.5 on, Linux refuses that for a shared mapping of a file whose pages get written back.
+ * Here every file counts as one, on whatever file system, but for devices and shared memory. */
+static bool may_pin_for_writing(uintptr_t start, size_t length)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char line[PAGE + 128], rights[5];
+    uintptr_t from = 0, to;
+    bool may = true;
+    while (may && from < start + length && fgets(line, sizeof line, maps)) {
+        const char *path = strchr(line, '/');
+        sscanf(line, "%lx-%lx %4s", &from, &to, rights);
+        bool is_file = path && strncmp(path, "/dev/", 5) && strncmp(path, "/memfd:", 7);
+        if (from < start + length && start < to)
+            may = rights[1] == 'w' && !(rights[3] == 's' && is_file);
+    }
+    fclose(maps);
+    return may;
+}
+
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
 {
     char byte, *host = address;
+    bool refused = access & PINS_FOR_WRITING && !may_pin_for_writing((uintptr_t)host, length);
     charge(registration_cost(length));
     ENTER(NULL);
-    if (length && (!copy_from(this_process, host, &byte, 1) ||
+    if (length && (refused || !copy_from(this_process, host, &byte, 1) ||
                    !copy_from(this_process, host + length - 1, &byte, 1)))
         return errno = EFAULT, NULL;
     size_t pages = (uintptr_t)host % PAGE + length;
@@ -130,7 +153,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
         return NULL;
     struct region *region = add_region(pd, pages + skip, length, iova, access);
     if (region)
-        region->is_dmabuf = true;
+        region->on_device = true;
     else
         munmap(pages, skip + length);
     return (struct ibv_mr *)region;
@@ -143,10 +166,11 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     struct region region = *(struct region *)mr;
     if (header_of(mr)->users) /* A window is bound to it. */
         return EBUSY;
+    land_all_writes(mr->pd);
     destroy_object(mr);
     header_of(region.ibv.pd)->users--;
     world->counters.deregistrations++;
-    if (region.is_dmabuf)
+    if (region.on_device)
         munmap(region.host - (uintptr_t)region.host % PAGE, from_page_start(&region));
     else
         unpin(from_page_start(&region));
@@ -164,15 +188,42 @@ static bool holds(uint64_t start, uint64_t size, uint64_t address, uint64_t leng
     return address >= start && length <= size && address - start <= size - length;
 }
 
-char *local_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
-                  unsigned access)
+void disclose_key(uint32_t key)
+{
+    struct region *region = find_object(MR, key >> 8);
+    if (region)
+        region->disclosed = true;
+}
+
+size_t standin_open_to_read_sources(uintptr_t start, size_t length)
+{
+    LOCKED;
+    size_t open = 0;
+    FOR_EACH (struct region, region, MR) {
+        uint64_t from = MAX(start, region->iova);
+        uint64_t to = MIN(start + length, region->iova + region->ibv.length);
+        if (region->disclosed && region->access & IBV_ACCESS_REMOTE_WRITE && from < to &&
+            header_of(region)->process == this_process)
+            open += to - from;
+    }
+    return open;
+}
+
+static struct spot spot_in(const struct region *region, uint64_t address)
+{
+    return (struct spot){region->host + (address - region->iova),
+                         region->access & IBV_ACCESS_RELAXED_ORDERING, region->on_device};
+}
+
+struct spot local_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
+                        unsigned access)
 {
     struct region *region = find_object(MR, key >> 8);
     if (!region || region->ibv.lkey != key || region->ibv.pd != qp->ibv.pd ||
         (region->access & access) != access ||
         !holds(region->iova, region->ibv.length, address, length))
-        return NULL;
-    return region->host + (address - region->iova);
+        return (struct spot){0};
+    return spot_in(region, address);
 }
 
 static struct window *bound_window(struct queue_pair *qp, uint32_t key)
@@ -182,16 +233,16 @@ static struct window *bound_window(struct queue_pair *qp, uint32_t key)
                                                                                           : NULL;
 }
 
-char *remote_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
-                   unsigned access)
+struct spot remote_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
+                         unsigned access)
 {
     struct window *window = bound_window(qp, key);
     if (!window)
         return local_range(qp, key, address, length, access);
     if (window->qp_num != qp->ibv.qp_num || (window->access & access) != access ||
         !holds(window->start, window->length, address, length))
-        return NULL;
-    return window->region->host + (address - window->region->iova);
+        return (struct spot){0};
+    return spot_in(window->region, address);
 }
 
 bool copy_from(int process, const char *theirs, void *ours, size_t length)
@@ -243,7 +294,7 @@ bool bind_window(struct queue_pair *qp, const struct ibv_send_wr *wr)
     unsigned needed = info->mw_access_flags & REMOTE_CHANGES ? IBV_ACCESS_LOCAL_WRITE : 0;
     if (!window || window->region || window->ibv.pd != qp->ibv.pd ||
         wr->bind_mw.rkey >> 8 != header_of(window)->number ||
-        !local_range(qp, lkey, info->addr, info->length, IBV_ACCESS_MW_BIND | needed))
+        !local_range(qp, lkey, info->addr, info->length, IBV_ACCESS_MW_BIND | needed).host)
         return false;
     *window = (struct window){window->ibv,   find_object(MR, lkey >> 8), info->addr,
                               info->length,  info->mw_access_flags,      wr->bind_mw.rkey,

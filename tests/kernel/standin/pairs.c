@@ -107,6 +107,7 @@ static void empty_qp(struct queue_pair *qp)
 {
     abort_stream(qp);
     drop_flight(qp);
+    land_all_writes(qp->ibv.pd);
     discard_completions(qp->ibv.send_cq, qp->ibv.qp_num);
     discard_completions(qp->ibv.recv_cq, qp->ibv.qp_num);
     release_all(&qp->sends);

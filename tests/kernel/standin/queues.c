@@ -50,8 +50,10 @@ static void complete_send(struct queue_pair *qp, struct request *request, enum i
         wc.byte_len = request->length;
     release(request);
     qp->unsignalled_units = signalled ? 0 : units;
-    if (signalled)
-        complete(qp->ibv.send_cq, wc, &qp->used, units, announcement);
+    if (!signalled)
+        return;
+    land_before_completion(qp);
+    complete(qp->ibv.send_cq, wc, &qp->used, units, announcement);
 }
 
 void finish_send(struct queue_pair *qp, enum ibv_wc_status status)
@@ -79,6 +81,7 @@ void finish_receive(struct queue_pair *qp, struct ibv_wc wc, enum announcement a
     wc.qp_num = qp->ibv.qp_num;
     release(qp->landing);
     qp->landing = NULL;
+    land_before_completion(qp);
     complete(qp->ibv.recv_cq, wc, srq ? &srq->queue.used : &qp->receives.used, 1, announcement);
 }
 

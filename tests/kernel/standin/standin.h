@@ -128,7 +128,7 @@ struct world {
     struct device *devices;
     struct address *addresses;
     struct process processes[PROCESSES];
-    struct fifo journal, scripts, watched;
+    struct fifo journal, scripts, watched, late_writes;
     uint8_t kinds[SLOTS];
     void *objects[SLOTS];
     uint32_t next_number;
@@ -205,7 +205,14 @@ struct region {
     uint64_t iova;
     char *host; /* Where its owner has it mapped. */
     unsigned access;
-    bool is_dmabuf, hidden_from_children;
+    bool on_device, hidden_from_children;
+    bool disclosed; /* An iWARP READ has carried its key to a peer. */
+};
+
+/* A place in registered memory. `host` is the owner's pointer to it, or NULL if there is none. */
+struct spot {
+    char *host;
+    bool relaxed, on_device;
 };
 
 struct window {
@@ -220,17 +227,25 @@ struct queue_pair;
 
 int pin(int64_t bytes);
 void unpin(int64_t bytes);
-/* The owner's pointer to a range that the key opens on this QP, or NULL. */
-char *local_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
-                  unsigned access);
-char *remote_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
-                   unsigned access);
+void disclose_key(uint32_t key);
+/* The start of a range, if the key opens it on this QP. */
+struct spot local_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
+                        unsigned access);
+struct spot remote_range(struct queue_pair *qp, uint32_t key, uint64_t address, uint64_t length,
+                         unsigned access);
 bool copy_from(int process, const char *theirs, void *ours, size_t length);
 bool copy_to(int process, char *theirs, const void *ours, size_t length);
 bool bind_window(struct queue_pair *qp, const struct ibv_send_wr *wr);
 bool invalidate_window(struct queue_pair *qp, uint32_t key);
 struct ibv_mw *alloc_window(struct ibv_pd *pd, enum ibv_mw_type type);
 int dealloc_window(struct ibv_mw *mw);
+
+/* bus.c */
+
+/* Moves bytes between the adapter and the memory of the QP's owner. */
+bool move(struct queue_pair *qp, struct spot spot, char *data, size_t length, bool writes);
+void land_before_completion(const struct queue_pair *qp);
+void land_all_writes(const struct ibv_pd *pd);
 
 /* completions.c */
 

@@ -49,20 +49,6 @@ static bool is_read_like(const struct ibv_send_wr *wr)
            wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
-/* Moves bytes between the adapter and the owner's memory. */
-static bool move(struct queue_pair *qp, char *host, char *data, size_t length, bool writes)
-{
-    int owner = header_of(qp)->process;
-    if (!host)
-        return false;
-    count_bytes((uintptr_t)host, length);
-    if (writes ? copy_to(owner, host, data, length) : copy_from(owner, host, data, length))
-        return true;
-    if (owner == this_process)
-        violation("memory was unmapped while it was registered");
-    return false;
-}
-
 static bool move_list(struct queue_pair *qp, const struct request *request, uint64_t offset,
                       char *data, uint64_t length, unsigned access)
 {
@@ -72,8 +58,9 @@ static bool move_list(struct queue_pair *qp, const struct request *request, uint
             continue;
         }
         uint64_t part = MIN(length, sge->length - offset);
-        char *host = local_range(qp, sge->lkey, sge->addr, sge->length, access);
-        if (!move(qp, host ? host + offset : NULL, data, part, access))
+        struct spot spot = local_range(qp, sge->lkey, sge->addr, sge->length, access);
+        spot.host = spot.host ? spot.host + offset : NULL;
+        if (!move(qp, spot, data, part, access))
             return false;
         data += part;
         length -= part;
@@ -145,7 +132,7 @@ static bool may_touch(struct queue_pair *peer, uint32_t key, uint64_t address, u
 {
     if (!on_iwarp(peer) && !(peer->attr.qp_access_flags & access))
         return false;
-    return length ? remote_range(peer, key, address, length, access) != NULL
+    return length ? remote_range(peer, key, address, length, access).host != NULL
                   : key || !on_iwarp(peer);
 }
 
@@ -282,6 +269,8 @@ static enum outcome read_piece(struct queue_pair *qp, struct queue_pair *peer,
         return refuse(qp, peer, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
     if (on_iwarp(qp) && request->wr.num_sge && !request->sges[0].lkey)
         return fail(qp, IBV_WC_LOC_PROT_ERR);
+    for (int index = 0; on_iwarp(qp) && index < request->wr.num_sge; index++)
+        disclose_key(request->sges[index].lkey);
     if (length && !move(peer, remote_range(peer, key, address + qp->progress, length, 0), data,
                         length, false))
         return fail(qp, IBV_WC_RETRY_EXC_ERR);
@@ -303,7 +292,8 @@ static enum outcome do_atomic(struct queue_pair *qp, struct queue_pair *peer,
         return refuse(qp, peer, IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
     if (!may_touch(peer, atomic->rkey, atomic->remote_addr, sizeof old, IBV_ACCESS_REMOTE_ATOMIC))
         return refuse(qp, peer, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
-    char *word = remote_range(peer, atomic->rkey, atomic->remote_addr, sizeof old, 0);
+    struct spot word = remote_range(peer, atomic->rkey, atomic->remote_addr, sizeof old, 0);
+    word.relaxed = false;
     move(peer, word, (char *)&old, sizeof old, false);
     if (request->wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
         new = old + atomic->compare_add;
