@@ -65,7 +65,9 @@ def _load_copy(inherited: Any) -> Any:
     The first keeps the parent's device contexts for ever, and only their opener may use them.
     """
     path = ffi.string(lib.kernel_file_of(inherited.rdma_create_id))
-    with open(path, "rb") as original, open(os.memfd_create("librdmacm"), "wb") as copy:
+    if (memory_file := lib.kernel_memory_file(b"librdmacm")) < 0:
+        raise failure("copy librdmacm for a forked process")
+    with open(memory_file, "wb") as copy, open(path, "rb") as original:
         copy.write(original.read())
         copy.flush()
         return _load("struct kernel_cm_calls *", f"/proc/{os.getpid()}/fd/{copy.fileno()}")

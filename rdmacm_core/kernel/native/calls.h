@@ -113,3 +113,5 @@ void *kernel_open(const char *name);
 void *dlsym(void *library, const char *name);
 char *dlerror(void);
 const char *kernel_file_of(void *symbol);
+/* memfd_create, which conda-forge's Python lacks. */
+int kernel_memory_file(const char *name);

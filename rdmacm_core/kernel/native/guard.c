@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 _Static_assert(sizeof(pthread_mutex_t) <= offsetof(struct kernel_guard, generation), "mutex size");
 
@@ -51,4 +52,9 @@ const char *kernel_file_of(void *symbol)
 {
     Dl_info info;
     return dladdr(symbol, &info) ? info.dli_fname : "";
+}
+
+int kernel_memory_file(const char *name)
+{
+    return memfd_create(name, MFD_CLOEXEC);
 }
