@@ -10,9 +10,9 @@ SIZE = 1 << 20
 
 
 @pytest.fixture
-def dmabuf():
+def dmabuf(tmp_path):
     """A descriptor, and the bytes behind it."""
-    fd = os.memfd_create("device memory")
+    fd = os.open(tmp_path / "device memory", os.O_RDWR | os.O_CREAT)
     os.ftruncate(fd, SIZE)
     with mmap.mmap(fd, SIZE) as memory:
         yield fd, memory
