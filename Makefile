@@ -6,7 +6,7 @@ UCXX ?= $(BIN)/python
 ENGINES ?= $(BIN)/python
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-pydantic test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -29,6 +29,12 @@ test-pydantic: test-pydantic-2.9.0 test-pydantic-2.11.0
 test-pydantic-%: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pip install -q --disable-pip-version-check --upgrade --target build/pydantic-$* pydantic==$* pydantic-settings
 	PYTHONPATH=$(abspath build/pydantic-$*) $(BIN)/pytest tests/config $(ARGS)
+
+# The oldest that pyproject.toml allows, and the newest that there is.
+test-pythons: test-python-3.11 test-python-3.15
+
+test-python-%:
+	tests/on-conda $* $(ARGS)
 
 test-rails: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m rails tests/rails $(ARGS)

@@ -40,7 +40,9 @@ def leads_somewhere(page, link):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, *ROOT.glob("examples/**/*.md")], ids=lambda page: str(page.relative_to(ROOT))
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/**/*.md")],
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_links_and_paths_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)]+)\)", prose(page))

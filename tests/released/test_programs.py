@@ -1,40 +1,73 @@
-"""What was written or stored for the release works with today's code."""
+"""A program that follows the release's manual works today, unless the changelog says otherwise."""
 
 import json
-import pickle
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-import rdmacm_core as rdma
 from tests.support import released
 
 pytestmark = pytest.mark.released
 
-STORED = """[
-    rdma.EndpointConfig(),
-    rdma.EndpointConfig(
-        address=["roce://10.0.0.1:7471", "iwarp://[fe80::1%lo]:7471"], source="10.0.0.2",
-        allow="10.0.0.0/8", linger="250 ms", roce={"mtu": 1024}, iwarp={"crc": False},
-    ),
-    rdma.EndpointConfig(address="ib://10.0.0.1:7471?backend=soft", ib={"pkey": 0x8001}),
-    rdma.Address("10.0.0.1", 7471, "roce"),
-    rdma.RemoteRegion(0x1000, 7, 64),
-    rdma.PortSpace.UDP,
-]"""
 NONE_NEEDED = ("VAR_POSITIONAL", "VAR_KEYWORD")
+# Only `connect` and `listen` make these.
+NEVER_CALLED = (".Connection", ".Listener", ".Request", ".Region", ".Transfer")
+OVER_THE_EXAMPLE_PLUGIN = """
+import threading, rdmacm_core as rdma, rdmacm_unix
+from rdmacm_core.transport import register_plugin
+register_plugin(rdmacm_unix)
+with rdma.listen("unix://socket") as listener:
+    def echo():
+        with listener.accept(timeout=30) as conn:
+            conn.send(conn.recv(timeout=30))
+    threading.Thread(target=echo).start()
+    with rdma.connect("unix://socket") as conn:
+        conn.send(bytes(100_000))
+        assert conn.recv(timeout=30) == bytes(100_000)
+"""
 
 
 @pytest.fixture(scope="module")
-def surfaces():
+def manual(tmp_path_factory):
+    """A folder with the release's manual and examples, the tests that run them, and no library."""
+    folder = tmp_path_factory.mktemp("manual")
+    pages = "README.md", "docs/using", "docs/operating"
+    released.export(folder, *pages, "examples", "tests/docs", "tests/support")
+    return folder
+
+
+def words_of_code(pages):
+    spans = re.findall(r"```.*?```|`[^`]*`", "\n".join(map(Path.read_text, pages)), re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+@pytest.fixture(scope="module")
+def surfaces(manual):
+    """The release's public names that its manual shows to users, and all of today's."""
     script = Path(__file__).with_name("surface.py")
-    return [json.loads(released.output(script, released=which)) for which in (True, False)]
+    old, new = [json.loads(released.output(script, released=which)) for which in (True, False)]
+    pages = [manual / "README.md", *manual.glob("docs/*/*.md")]
+    shown = words_of_code(pages)
+    toolkits = ("rdmacm_core.kernel.", "rdmacm_core.soft.", "rdmacm_ib.cma.", "rdmacm_ib.engine.")
+    return {
+        name: parameters
+        for name, parameters in old.items()
+        if name.rpartition(".")[2] in shown and not name.startswith(toolkits)
+    }, new
 
 
-def test_every_public_name_is_where_it_was(surfaces):
+def lacking_an_upgrade_step(names):
+    explained = words_of_code([released.ROOT / "CHANGELOG.md"])
+    return [name for name in sorted(names) if name.rpartition(".")[2] not in explained]
+
+
+def test_every_name_in_the_manual_is_where_it_was(surfaces):
     old, new = surfaces
     assert "rdmacm_core.aio.Connection.recv_into" in old
-    assert sorted(old.keys() - new.keys()) == []
+    assert lacking_an_upgrade_step(old.keys() - new.keys()) == []
 
 
 def takes_all_calls(old, new):
@@ -51,29 +84,20 @@ def takes_all_calls(old, new):
     )
 
 
-def test_every_public_call_takes_the_arguments_that_it_took(surfaces):
+def test_every_call_in_the_manual_takes_the_arguments_that_it_took(surfaces):
     old, new = surfaces
-    # Only `connect` and `listen` make these.
-    old = {n: p for n, p in old.items() if not n.endswith((".Connection", ".Listener", ".Request"))}
-    assert [n for n, p in old.items() if p and not takes_all_calls(p, new.get(n))] == []
-
-
-def test_pickles_load_as_the_same_values():
-    script = f"import pickle, rdmacm_core as rdma; print(pickle.dumps({STORED}).hex())"
-    loaded = pickle.loads(bytes.fromhex(released.output("-c", script)))
-    assert loaded == eval(STORED)
-    with rdma.listen("iwarp://127.0.0.1:0", config=loaded[0]) as listener:
-        assert listener.port
+    calls = {name: took for name, took in old.items() if took and not name.endswith(NEVER_CALLED)}
+    assert [name for name, took in calls.items() if not takes_all_calls(took, new.get(name))] == []
 
 
 @pytest.mark.timeout(400)
-def test_the_example_plugin_as_released_passes_todays_suite(tmp_path):
-    released.export(tmp_path, "examples/unix-transport")
-    folder = str(tmp_path / "examples" / "unix-transport")
-    arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", "--rootdir", folder, folder]
-    script = (
-        f"import sys, pytest; sys.path.insert(0, {folder!r}); import rdmacm_unix; "
-        "from rdmacm_core.transport import register_plugin; register_plugin(rdmacm_unix); "
-        f"sys.exit(pytest.main({arguments}))"
-    )
-    assert int(released.output("-c", script, released=False).split(" passed")[0].split()[-1]) > 150
+def test_the_manuals_examples_and_tutorial_run(manual):
+    (manual / "tests/__init__.py").touch()
+    tests = ["test_manual.py::test_example_runs_without_a_warning", "test_tutorial.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *(f"tests/docs/{each}" for each in tests)]
+    subprocess.run(command, cwd=manual, check=True)
+
+
+def test_the_example_plugin_carries_messages(manual):
+    command = [sys.executable, "-c", OVER_THE_EXAMPLE_PLUGIN]
+    subprocess.run(command, cwd=manual / "examples/unix-transport", check=True)

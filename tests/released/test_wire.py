@@ -1,26 +1,48 @@
-"""A released client talks to today's server, and the reverse, on each transport."""
+"""A peer of the release speaks another version of the protocol, and its client is told so."""
+
+import re
 
 import pytest
 
-from tests.released import peer
+import rdmacm_core as rdma
 from tests.support import released
-from tests.support.targets import SOFT_TARGETS
+from tests.support.targets import SOFT_TARGETS, own_loopback
 
 pytestmark = pytest.mark.released
 
+PATIENCE = 30
+CONNECT = """
+import sys, rdmacm_core as rdma
+try:
+    rdma.connect(sys.argv[1], timeout=30)
+except rdma.RdmaError as error:
+    print(error)
+"""
+LISTEN = """
+import sys, rdmacm_core as rdma
+with rdma.listen(sys.argv[1]) as listener:
+    print(listener.addresses[0], flush=True)
+    listener.accept(timeout=60)
+"""
 
-@pytest.mark.parametrize("old", ["client", "server"])
-@pytest.mark.parametrize(("transport", "rails"), [*((t, 1) for t in SOFT_TARGETS), ("iwarp", 2)])
-def test_every_scene_plays_with_either_end_in_the_lead(transport, rails, old):
-    url = SOFT_TARGETS[transport].url + f"&rails={rails}" * (old == "client")
-    with released.start(peer.__file__, "listen", url, released=old == "server") as server:
-        address = server.stdout.readline().strip() + f"?rails={rails}" * (old == "server")
-        with released.start(peer.__file__, "connect", address, released=old == "client") as client:
-            for scene in (scene.__name__ for scene in peer.SCENES):
-                for leader, follower in [(client, server), (server, client)]:
-                    print(scene, "leads", file=leader.stdin, flush=True)
-                    print(scene, "follows", file=follower.stdin, flush=True)
-                    assert leader.stdout.readline() == follower.stdout.readline() == f"{scene}\n"
-            for process in (client, server):
-                process.stdin.close()
-                assert process.wait(peer.PATIENCE) == 0
+
+def versions_named(message):
+    return set(re.findall(r"(?:version|we have) (\d+)", message))
+
+
+@pytest.mark.parametrize("transport", ["iwarp", "roce", "ib"])
+def test_a_released_client_is_refused_with_both_versions(transport):
+    with rdma.listen(SOFT_TARGETS[transport].url) as listener:
+        message = released.output("-c", CONNECT, listener.addresses[0])
+        assert listener.stats.accepted == 0
+    assert versions_named(message) == {"1", "2"}, message
+
+
+@pytest.mark.parametrize("transport", ["iwarp", "roce", "ib"])
+def test_a_released_server_is_left_with_both_versions(transport):
+    host = own_loopback() if transport == "roce" else "127.0.0.1"
+    with released.start("-c", LISTEN, f"{transport}://{host}:0?backend=soft") as server:
+        address = server.stdout.readline().strip()
+        with pytest.raises(rdma.Unreachable) as caught:
+            rdma.connect(address, timeout=PATIENCE)
+    assert versions_named(str(caught.value)) == {"1", "2"}, caught.value

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-COMMIT = "f7bb024"
+COMMIT = "d957924"
 HOME = ROOT / "build" / f"released-{COMMIT}"
 
 

@@ -1,6 +1,7 @@
-"""A config file that the release loads gives the same settings today."""
+"""What the release stored means the same today: config files, pickles and region tokens."""
 
 import json
+import pickle
 from itertools import product
 
 import pytest
@@ -21,7 +22,17 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
         pass
 print(json.dumps(loaded))
 """
-# Hosts such as 010 are left out: the release misread them, and they are now refused.
+PICKLED = """[
+    rdma.EndpointConfig(),
+    rdma.EndpointConfig(
+        address=["roce://10.0.0.1:7471", "iwarp://[fe80::1%lo]:7471"], source="10.0.0.2",
+        allow="10.0.0.0/8", linger="250 ms", roce={"mtu": 1024}, iwarp={"crc": False},
+    ),
+    rdma.EndpointConfig(address="ib://10.0.0.1:7471?backend=soft", ib={"pkey": 0x8001}),
+    rdma.Address("10.0.0.1", 7471, "roce"),
+    rdma.RemoteRegion(0x1000, 7, 64),
+    rdma.PortSpace.UDP,
+]"""
 ADDRESSES = [
     *(None, "h", "a:1,b:2", ":7471", " RoCE://h:1/", "[fe80::1%25lo]:1", "fe80::1%eth0", "::1"),
     *("iwarp://[::1]:7?linger=2+s&iwarp.crc=no", [], ["roce://a:1", "iwarp://b:2"]),
@@ -55,3 +66,21 @@ def test_each_spelling_that_the_release_takes_means_the_same(tmp_path):
     for name, settings in before.items():
         config = rdma.load_config(tmp_path / name)["a"]
         assert config.model_dump(mode="json", exclude_unset=True) == settings, name
+
+
+def made_by_the_release(expression):
+    script = f"import pickle, rdmacm_core as rdma; print(({expression}).hex())"
+    return bytes.fromhex(released.output("-c", script))
+
+
+def test_pickles_load_as_the_same_values():
+    loaded = pickle.loads(made_by_the_release(f"pickle.dumps({PICKLED})"))
+    assert loaded == eval(PICKLED)
+    with rdma.listen("iwarp://127.0.0.1:0", config=loaded[0]) as listener:
+        assert listener.port
+
+
+def test_a_region_token_names_the_same_memory():
+    token = made_by_the_release("rdma.RemoteRegion(0x1000, 7, 64).to_bytes()")
+    remote = rdma.RemoteRegion.from_bytes(token)
+    assert (remote.address, remote.rkey, remote.length) == (0x1000, 7, 64)
