@@ -57,7 +57,8 @@ def _parse_json(text: str) -> Any:
         hint = _NEEDS_QUOTES if before and found else ""
         if found in ("/", "#"):
             hint = "; JSON has no comments"
-        elif found in ("]", "}") and before.endswith(","):
+        # Python 3.13 points at the comma, and earlier ones at what follows it.
+        elif re.match(r",\s*[\]}]", text[len(before) - before.endswith(",") :].lstrip()):
             hint = "; remove the comma after the last item"
         raise ConfigError(f"not valid JSON: {error}{hint}") from None
 
