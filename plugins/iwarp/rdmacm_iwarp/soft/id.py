@@ -37,7 +37,7 @@ from rdmacm_iwarp.soft import mpa, startup
 from rdmacm_iwarp.soft.acceptor import Acceptor
 from rdmacm_iwarp.soft.connector import Connector
 from rdmacm_iwarp.soft.engine import Flow, IwarpDevice, IwarpQueuePair, start_up_terminate
-from rdmacm_iwarp.soft.port_mapper import Responder
+from rdmacm_iwarp.soft.port_mapper import Responder, belongs_to_iwpmd
 from rdmacm_iwarp.soft.sockets import close_gently, open_socket, set_tos
 
 log = logging.getLogger("rdmacm.iwarp")
@@ -113,7 +113,8 @@ class IwarpId(TransportId):
             message = f"cannot listen on TCP {self.local_address}: {error.strerror}"
             raise RdmaOSError(message, error.errno) from error
         self._acceptor = Acceptor(self._sock, self.owner.settings.mpa_timeout, self._offer)
-        if self.owner.settings.port_mapper and not self.local_address.is_loopback:
+        wanted = self.owner.settings.port_mapper and not self.local_address.is_loopback
+        if wanted and not belongs_to_iwpmd():
             v6_only = self.owner.options.get(Option.AFONLY, False)
             try:
                 self._responder = Responder(self.local_address, v6_only)

@@ -22,6 +22,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from rdmacm_core.transport import Address, Finding, Timer, service
+from rdmacm_iwarp.kernel import KernelIwarp
 
 PORT = 3935
 RETRY_DELAYS = (0.05, 0.1, 0.35)
@@ -67,6 +68,11 @@ def decode(data: bytes) -> Message | None:
         return None
     kind = Kind(first >> 4 & 3)
     return Message(kind, handle, client[:size], client_port, server[:size], server_port)
+
+
+def belongs_to_iwpmd() -> bool:
+    """Whether this host has an iWARP device, whose iwpmd could not start while we held its port."""
+    return bool(KernelIwarp().ports(fresh=True))
 
 
 class Responder:
@@ -167,6 +173,9 @@ def diagnose(enabled: bool) -> Finding:
         f"With an iWARP adapter as the peer, a firewall must let UDP {PORT} through both ways, "
         "and to the adapter also TCP on any port"
     )
+    if belongs_to_iwpmd():
+        left = f"this host has an iWARP device, so UDP {PORT} is left to iwpmd"
+        return Finding("ok", check, f"{left}. {firewall}")
     try:
         with _shared_socket(socket.AF_INET) as sock:
             sock.bind(("0.0.0.0", PORT))
@@ -176,8 +185,7 @@ def diagnose(enabled: bool) -> Finding:
             return Finding("warning", check, message, f"allow this process to bind UDP {PORT}")
         held = f"another program has UDP {PORT}; if it is iwpmd, it answers in our place"
         return Finding("ok", check, f"{held}. {firewall}")
-    ours = f"listeners answer on UDP {PORT}, so start iwpmd before them if this host needs it"
-    return Finding("ok", check, f"{ours}. {firewall}")
+    return Finding("ok", check, f"listeners answer on UDP {PORT}. {firewall}")
 
 
 def _shared_socket(family: int) -> socket.socket:
