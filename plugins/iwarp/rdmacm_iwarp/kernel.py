@@ -45,10 +45,10 @@ class KernelIwarp(KernelTransport):
         # The one GID starts with the MAC address, which the port's VLANs share.
         mac = (port.gid(0) or b"")[:6].hex(":")
         named = port.read("gid_attrs/ndevs/0")
+        macs = {name: port.read_interface(name, "address") for name in names}
+        # The name counts only with no MAC to go by, since a container has an eth0 of its own.
         return [
-            name
-            for name in names
-            if name == named or (mac and port.read_interface(name, "address") == mac)
+            name for name, own in macs.items() if (own == mac if mac and own else name == named)
         ]
 
 

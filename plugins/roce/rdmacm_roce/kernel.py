@@ -7,6 +7,7 @@ version. So a setting can choose the source address, and otherwise be checked ag
 import socket
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from rdmacm_core import ConfigError
 from rdmacm_core.kernel import KernelTransport, Port
@@ -29,6 +30,11 @@ class KernelRoce(KernelTransport):
 
     def interfaces_of(self, port: Port, names: Collection[str]) -> Collection[str]:
         return dict.fromkeys(entry.interface for entry in self.gids(port) if entry.interface)
+
+    def addresses_of(self, port: Port, settings: Any = None) -> list[tuple[str, Address]]:
+        """A name is not enough: a container sees the GIDs of other namespaces' eth0 and net1."""
+        found = super().addresses_of(port, settings)
+        return [it for it in found if any(_holds(entry, it[1]) for entry in self.gids(port))]
 
     def narrows_sources(self, settings: RoceConfig) -> bool:
         return settings.gid_index is not None
