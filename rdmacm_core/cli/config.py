@@ -6,6 +6,7 @@ from rdmacm_core.cli.output import print_json
 from rdmacm_core.config import EndpointConfig, load_config
 from rdmacm_core.config.files import FORMAT_VERSION
 from rdmacm_core.config.schema import file_schema
+from rdmacm_core.endpoint.fabrics import named_transports
 from rdmacm_core.transport.registry import registry
 
 
@@ -22,7 +23,7 @@ def schema() -> None:
 def _effective(config: EndpointConfig) -> dict[str, Any]:
     config.load_secrets()  # A file that cannot be read is a mistake too.
     settings = config.model_dump(mode="json", exclude=set(config.settings))
-    for name in sorted({*(config.transports or ()), *config.settings}):
+    for name in sorted({*named_transports(config), *config.settings}):
         table = config.settings.get(name) or registry.plugin(name).settings()
         settings[name] = table.model_dump(mode="json")
     return settings

@@ -133,13 +133,19 @@ class FanOut:
         settings = choice.settings_for(fabric)
         addresses = fabric.transport.local_addresses(settings)
         if choice.device_name is not None:
-            devices = [
-                d for d in fabric.transport.devices(settings) if d.name == choice.device_name
+            ports = [
+                port
+                for device in fabric.transport.devices(settings)
+                if device.name == choice.device_name
+                for port in device.ports
             ]
-            addresses = [a for device in devices for port in device.ports for a in port.addresses]
+            own = {a for port in ports for a in (*port.addresses, port.native_address)}
+            addresses = [address for address in addresses if address in own]
         families = {self.address.family}
         if not self._options.get(Option.AFONLY):
             families.add(socket.AF_INET)
+        if fabric.spec.name == "kernel" and not choice.datagrams:
+            families.add(socket.AF_UNSPEC)  # An adapter's GIDs.
         return list(dict.fromkeys(a for a in addresses if a.family in families))
 
     def _rescan(self) -> None:

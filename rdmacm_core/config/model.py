@@ -24,9 +24,9 @@ from rdmacm_core.address import Address
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.layers import Table, build, nest, read_layer
 from rdmacm_core.config.secret import environment_secrets, parse_secrets, read_secret_file
-from rdmacm_core.config.urls import parse_target, transport_name
+from rdmacm_core.config.urls import parse_scheme, parse_target
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.registry import DEFAULT_ORDER, registry, split_entry
 from rdmacm_core.transport.settings import (
     HIDDEN,
     Settings,
@@ -53,7 +53,17 @@ def _source(value: object) -> Address:
 def _transports(names: tuple[str, ...]) -> tuple[str, ...]:
     if not names:
         raise ConfigError("must name at least one transport; leave it out for the defaults")
-    return tuple(dict.fromkeys(map(transport_name, names)))
+    return tuple(dict.fromkeys(map(_entry, names)))
+
+
+def _entry(text: str) -> str:
+    name, backend = split_entry(text)
+    return ":".join(filter(None, [parse_scheme(name) or DEFAULT_ORDER, backend]))
+
+
+def _list_entries(schema: dict[str, Any]) -> None:
+    names = [DEFAULT_ORDER, *registry.names()]
+    schema["enum"] = [name + backend for name in names for backend in ("", ":kernel", ":soft")]
 
 
 def _networks(value: Any) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] | None:
@@ -94,7 +104,7 @@ _AS_TEXTS = PlainSerializer(lambda values: list(map(str, values)), _Texts, "unle
 _Addresses = Annotated[
     tuple[Address, ...] | tuple[()], PlainValidator(lambda given: given or (), _Texts), _AS_TEXTS
 ]
-_Name = Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=registry.names()))]
+_Entry = Annotated[str, Field(json_schema_extra=_list_entries)]
 _Source = Annotated[Address, PlainValidator(_source, str), PlainSerializer(str, str)]
 # Any, because the text "none" must not be read as None here: that would let everyone in.
 _Networks = Annotated[Any, PlainValidator(_networks, _Texts), _AS_TEXTS]
@@ -123,8 +133,8 @@ class EndpointConfig(Settings):
 
     address: _Addresses = ()
     """Where to listen or connect: host:port or a URL, or a list for a host with several NICs."""
-    transports: Annotated[tuple[_Name, ...], AfterValidator(_transports)] | None = None
-    """A listener opens all, and a client takes the first that works. By default, as rdma://."""
+    transports: Annotated[tuple[_Entry, ...], AfterValidator(_transports)] | None = None
+    """In order of preference, such as "roce", "roce:kernel", or "rdma" for the default order."""
     backend: Literal["kernel", "soft"] | None = None
     """Use only this backend. By default kernel if a device owns the address, else soft."""
     source: _Source | None = None
@@ -271,16 +281,22 @@ class EndpointConfig(Settings):
             raise mistake("framing", self.framing, 'must be "message" to prove a secret')
         if self.rails > 1 and self.max_message_size < 4096:
             raise mistake("rails", self.rails, "must be 1 with a max_message_size below 4 KiB")
+        entries = list(map(split_entry, self.transports or ()))
+        named = {name for name, _ in entries}
         for address in self.address:
-            if address.transport and address.transport not in (self.transports or ()):
+            if address.transport and not named & {address.transport, DEFAULT_ORDER}:
                 problem = f"must include {address.transport!r}, for {address}"
                 raise mistake("transports", self.transports, problem)
-        for name, table in self.settings.items():
-            if self.backend and name in (self.transports or ()):
+        for name, only in entries:
+            if only and self.backend not in (None, only):
+                raise mistake("backend", self.backend, f"rules out {name}:{only} of transports")
+            if (backend := only or self.backend) and name in self.settings:
                 try:
-                    table.check_backend(name, self.backend)
+                    self.settings[name].check_backend(name, backend)
                 except ConfigError as error:
-                    raise mistake("backend", self.backend, str(error)) from None
+                    raise mistake(
+                        "transports" if only else "backend", backend, str(error)
+                    ) from None
         return self
 
     @classmethod

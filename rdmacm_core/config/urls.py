@@ -6,10 +6,9 @@ from urllib.parse import unquote, unquote_plus
 
 from rdmacm_core.address import Address
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.registry import registry
+from rdmacm_core.transport.registry import DEFAULT_ORDER, registry
 from rdmacm_core.transport.settings import from_json, quoted, split_list
 
-ANY_TRANSPORT = "rdma"
 _NO_SECRET = (
     "A secret cannot go in a URL, which logs and process lists show; use secret_file or "
     "RDMACM_SECRET"
@@ -18,9 +17,10 @@ _NO_SECRET = (
 Query = list[tuple[str, str]]
 
 
-def transport_name(text: str) -> str:
-    """The installed transport that `text` names, in any letter case."""
-    name = text.strip()
+def parse_scheme(text: str) -> str | None:
+    """The installed transport that `text` names, in any letter case, or None for the defaults."""
+    if (name := text.strip()).lower() == DEFAULT_ORDER:
+        return None
     return registry.plugin(name if name in registry.names() else name.lower()).name
 
 
@@ -49,17 +49,13 @@ def parse_target(target: object) -> tuple[Address, Query]:
             return _parse_url(target.strip())
         case Address():
             address = target if target.opaque else Address.checked(target.host, target.port)
-            return address.on(_scheme(target.transport or ANY_TRANSPORT)), []
+            return address.on(parse_scheme(target.transport or DEFAULT_ORDER)), []
         case tuple([str(host), int(port)]):
             return Address.checked(host, port), []
         case tuple([str(host), int(port), int(), int(scope)]) if bool not in map(type, target):
             zone = f"%{_interfaces().get(scope, scope)}" if scope and "%" not in host else ""
             return Address.checked(host + zone, port), []
     raise ConfigError(f"{quoted(target)} is not a URL or an address such as 'storage-1:7471'")
-
-
-def _scheme(text: str) -> str | None:
-    return None if text.strip().lower() == ANY_TRANSPORT else transport_name(text)
 
 
 def _parse_url(url: str) -> tuple[Address, Query]:
@@ -72,7 +68,7 @@ def _parse_url(url: str) -> tuple[Address, Query]:
         raise ConfigError(f"{quoted(url)} holds a character that cannot be printed")
     location, _, query = url.partition("?")
     scheme, separator, rest = location.partition("://")
-    name = _scheme(scheme) if separator else None
+    name = parse_scheme(scheme) if separator else None
     address = _parse_own(name, rest) if name else None
     if address is None:
         address = _parse_host_and_port(rest if separator else location)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from rdmacm_core.transport.reports import GidInfo
+from rdmacm_core.transport.topology import sysfs_root
 
 _FRESH = 0.25
 """Seconds for which the list of ports is trusted. Every connect asks for it."""
@@ -16,7 +17,7 @@ _ports: tuple[str, float, list["Port"]] = ("", -math.inf, [])
 
 
 def root() -> str:
-    return os.environ.get("SYSFS_PATH", "/sys")  # libibverbs reads the same variable.
+    return sysfs_root()
 
 
 def read(path: str) -> str:

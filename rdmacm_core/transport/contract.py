@@ -231,6 +231,9 @@ class BackendSpec:
     """Imports and builds the transport, so that an unused backend costs nothing."""
     default_rank: int | None = None
     """Its place among those that `rdma://` tries, lowest first. None: only when named."""
+    same_host: bool = False
+    """It reaches only this host. In the default order it is a shortcut that `listen` and `connect`
+    take beside the others, and that a `CmId` passes over."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

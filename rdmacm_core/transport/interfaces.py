@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from collections.abc import Iterator
 
 from rdmacm_core.address import Address
 from rdmacm_core.errors import RdmaOSError
@@ -9,9 +10,20 @@ from rdmacm_core.errors import RdmaOSError
 
 def interface_addresses() -> dict[str, list[Address]]:
     """The addresses of each interface that has any. Link-local ones carry their zone."""
+    found: dict[str, list[Address]] = {}
+    for name, address, _ in _configured():
+        found.setdefault(name, []).append(address)
+    return found
+
+
+def prefix_lengths() -> dict[Address, int]:
+    """The length of the subnet's prefix, for each of this host's addresses."""
+    return {address: length for _, address, length in _configured()}
+
+
+def _configured() -> Iterator[tuple[str, Address, int]]:
     import ifaddr
 
-    found: dict[str, list[Address]] = {}
     for adapter in ifaddr.get_adapters():
         for entry in adapter.ips:
             sockaddr = (
@@ -19,8 +31,7 @@ def interface_addresses() -> dict[str, list[Address]]:
             )
             # An alias such as eth0:1 belongs to eth0.
             name = adapter.name.partition(":")[0]
-            found.setdefault(name, []).append(Address.from_sockaddr(sockaddr))
-    return found
+            yield name, Address.from_sockaddr(sockaddr), entry.network_prefix
 
 
 def route_source(destination: Address) -> Address:

@@ -6,17 +6,21 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, entry_points
+from typing import get_args
 
 import pluggy
 
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.runtime import signals
 from rdmacm_core.transport import hooks
-from rdmacm_core.transport.contract import CONTRACT_VERSION, BackendSpec, Plugin, Transport
-from rdmacm_core.transport.settings import TransportSettings, did_you_mean
+from rdmacm_core.transport.contract import CONTRACT_VERSION, Backend, BackendSpec, Plugin, Transport
+from rdmacm_core.transport.settings import TransportSettings, did_you_mean, quoted
 
 log = logging.getLogger("rdmacm.plugins")
+
+DEFAULT_ORDER = "rdma"
+"""The URL scheme, and the entry of `transports`, that stands for every backend with a rank."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,12 +42,13 @@ class Registry:
         self.removals = 0
         """Settings that were checked before the last one may belong to a plugin that is gone."""
         self._plugins: dict[str, Plugin] = {}
+        self._announced: set[str] = set()
         self._forget_transports()
 
     def _forget_transports(self) -> None:
         self._lock = threading.RLock()
         self._fabrics: dict[str, list[Fabric]] = {}
-        self._selections: dict[tuple[tuple[str, ...] | None, str | None], list[Fabric]] = {}
+        self._selections: dict[tuple[tuple[str, ...], str | None, bool], list[Fabric]] = {}
 
     @functools.cached_property
     def _entry_points(self) -> dict[str, EntryPoint]:
@@ -51,7 +56,7 @@ class Registry:
         for entry in entry_points(group="rdmacm"):
             first = found.setdefault(entry.name, entry)
             if first.value != entry.value:
-                if entry.dist and entry.dist.name == "rdmacm":  # Nothing displaces our own.
+                if _is_ours(entry):  # Nothing displaces our own.
                     first, entry = entry, first
                     found[entry.name] = first
                 self._fail(f"{entry.name} ({entry.value})", f"{first.value} already has that name")
@@ -100,9 +105,14 @@ class Registry:
                 self._load(name)
             return [self._plugins[name] for name in sorted(self._plugins)]
 
-    def select(self, names: Sequence[str] | None, backend: str | None = None) -> list[Fabric]:
-        """The fabrics to try, in order: all backends of the named plugins, else the defaults."""
-        key = (None if names is None else tuple(names), backend)
+    def select(
+        self, entries: Sequence[str] | None, backend: str | None = None, *, shortcuts: bool = False
+    ) -> list[Fabric]:
+        """The fabrics to try, in order, for entries such as "roce", "roce:kernel" and "rdma".
+
+        With `shortcuts`, the default order includes the backends that reach only this host.
+        """
+        key = (DEFAULT_ORDER,) if entries is None else tuple(entries), backend, shortcuts
         if selection := self._selections.get(key):
             return selection
         with signals.deferred, self._lock:
@@ -110,24 +120,48 @@ class Registry:
                 self._selections[key] = self._select(*key)
             return self._selections[key]
 
-    def _select(self, names: tuple[str, ...] | None, backend: str | None) -> list[Fabric]:
-        if backend not in (None, "kernel", "soft"):
-            raise ConfigError(f"backend must be 'kernel' or 'soft', not {backend!r}")
-        plugins = self.plugins() if names is None else [self.plugin(name) for name in names]
-        wanted = [
-            (plugin, spec)
-            for plugin in plugins
-            for spec in plugin.backends
-            if backend in (None, spec.name) and (names is not None or spec.default_rank is not None)
-        ]
-        if names is None:
-            wanted.sort(key=lambda pair: pair[1].default_rank or 0)
-        fabrics = [fabric for pair in wanted if (fabric := self._fabric(*pair))]
+    def _select(self, entries: Sequence[str], backend: str | None, shortcuts: bool) -> list[Fabric]:
+        _check_backend(backend)
+        named = {split_entry(entry)[0] for entry in entries}
+        fabrics: dict[Fabric, None] = {}
+        for name, only in map(split_entry, entries):
+            if name == DEFAULT_ORDER:
+                wanted = [
+                    it for it in self._default_order(named) if shortcuts or not it[1].same_host
+                ]
+            else:
+                wanted = [(self.plugin(name), spec) for spec in self.plugin(name).backends]
+            for plugin, spec in wanted:
+                if {backend, only} <= {None, spec.name} and (fabric := self._fabric(plugin, spec)):
+                    fabrics[fabric] = None
         if not fabrics:
             causes = "".join(f"; {what}: {why}" for what, why in self.failures.items())
-            subject = ", ".join(names) if names else "any default transport"
+            subject = "any default transport" if entries == (DEFAULT_ORDER,) else ", ".join(entries)
             raise ConfigError(f"there is no {backend or 'usable'} backend for {subject}{causes}")
-        return fabrics
+        return list(fabrics)
+
+    def _default_order(self, named: set[str]) -> list[tuple[Plugin, BackendSpec]]:
+        """Warns once of a package that gets ahead of our own, unless the operator has named it."""
+        ranked = [
+            (plugin, spec)
+            for plugin in self.plugins()
+            for spec in plugin.backends
+            if spec.default_rank is not None
+        ]
+        ranked.sort(key=lambda pair: pair[1].default_rank or 0)
+        entries = [self._entry_points.get(plugin.name) for plugin, _ in ranked]
+        for place, ((plugin, _), entry) in enumerate(zip(ranked, entries, strict=True)):
+            if not entry or _is_ours(entry) or plugin.name in named | self._announced:
+                continue
+            behind = zip(ranked[place:], entries[place:], strict=True)
+            if ours := next((pair for pair, other in behind if other and _is_ours(other)), None):
+                self._announced.add(plugin.name)
+                log.warning(
+                    "rdma:// tries the plugin %s (%s) before %s %s; to choose the order, set "
+                    'transports, as in ["%s", "rdma"]',
+                    *(plugin.name, entry.value, ours[1].name, ours[0].name, plugin.name),
+                )
+        return ranked
 
     def _fabric(self, plugin: Plugin, spec: BackendSpec) -> Fabric | None:
         loaded = self._fabrics.setdefault(plugin.name, [])
@@ -157,6 +191,27 @@ class Registry:
         if what not in self.failures:
             log.warning("plugin %s failed to load: %s", what, why)
         self.failures[what] = why
+
+
+def split_entry(entry: str) -> tuple[str, str | None]:
+    """An entry of `transports` as a name, and the backend if it gives one."""
+    name, colon, backend = (part.strip() for part in entry.partition(":"))
+    return name, _check_backend(backend.lower() if colon else None)
+
+
+def _check_backend(backend: str | None) -> str | None:
+    if backend not in (None, *get_args(Backend)):
+        raise ConfigError(f"backend must be 'kernel' or 'soft', not {quoted(backend)}")
+    return backend
+
+
+def _is_ours(entry: EntryPoint) -> bool:
+    return entry.dist is not None and _package_name(entry.dist) == "rdmacm"
+
+
+@functools.cache
+def _package_name(package: Distribution) -> str:
+    return package.name  # This reads a file each time.
 
 
 _fallbacks_logged: set[str] = set()

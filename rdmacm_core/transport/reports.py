@@ -14,9 +14,6 @@ class GidInfo:
 
     `index` is its place in the table. `gid` is written as an IPv6 address, and on RoCE
     `interface` names the network interface that it belongs to.
-
-    It is entry `index` of the port's table. `gid` is written as an IPv6 address, and on RoCE
-    `interface` names the network interface that it belongs to.
     """
 
     index: int
@@ -43,6 +40,8 @@ class PortInfo:
     gids: Sequence[GidInfo] = ()
     lid: int | None = None
     pkeys: Sequence[int] = ()
+    native_address: Address | None = None
+    """An address of the fabric's own that reaches the port with no IP, such as its GID."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,8 +49,6 @@ class DeviceInfo:
     """A device as it is listed. Its `name` is what the `device` setting takes.
 
     `capabilities` are those of this very device, and `ports` describes each of its ports.
-
-    It has a `name`, the `capabilities` of that very device, and its `ports`.
     """
 
     name: str

@@ -2,11 +2,20 @@
 
 import errno
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from rdmacm_core import ConfigError, InvalidArgument
 from rdmacm_core.kernel import KernelTransport, Port
-from rdmacm_core.transport import Address, ConnParam, IdOwner, NotMine, PortSpace
+from rdmacm_core.transport import (
+    Address,
+    ConnParam,
+    DeviceInfo,
+    IdOwner,
+    NotMine,
+    PortInfo,
+    PortSpace,
+)
 from rdmacm_ib.addresses import gid_address, gid_of
 from rdmacm_ib.config import IbConfig
 from rdmacm_ib.kernel_cm import CAPABILITIES, KernelCmId
@@ -38,6 +47,21 @@ class KernelIb(KernelTransport):
         guid = (port.gid(0) or b"")[8:].hex(":")
         hardware = {name: port.read_interface(name, "address") for name in names}
         return [name for name, text in hardware.items() if len(text) == 59 and text[36:] == guid]
+
+    def devices(self, settings: IbConfig) -> Sequence[DeviceInfo]:
+        return [
+            replace(device, ports=list(map(_with_gid_address, device.ports)))
+            for device in super().devices(settings)
+        ]
+
+    def local_addresses(self, settings: IbConfig) -> Sequence[Address]:
+        """With the GIDs, which are all that a host without IPoIB has."""
+        gids = [
+            gid_address(gid)
+            for port in self.ports()
+            if port.state == "ACTIVE" and _is_member(port, settings) and (gid := port.gid(0))
+        ]
+        return [*super().local_addresses(settings), *gids]
 
     def narrows_sources(self, settings: IbConfig) -> bool:
         return settings.pkey is not None
@@ -120,6 +144,10 @@ class KernelIbId(KernelCmId):
         if self._by_gid and param.private_data.startswith(_NO_IP_HEADER):
             return param._replace(private_data=param.private_data[len(_NO_IP_HEADER) :])
         return param
+
+
+def _with_gid_address(port: PortInfo) -> PortInfo:
+    return replace(port, native_address=gid_address(port.gids[0].gid)) if port.gids else port
 
 
 def _pkey_of(port: Port, interface: str) -> int:
