@@ -7,9 +7,9 @@
  *
  * Lock order: engine, then domain, then completion or shared receive queue.
  *
- * Within one ABI version no field moves, and the table grows only at its end. An engine meets the
- * later opcodes, flags and entries only if its device declares the capability named beside them,
- * which a core that lacks them refuses to do.
+ * An engine is built against the header of the core that it runs on: SOFT_ABI_VERSION rises with
+ * every change to a layout. It meets the opcodes and flags that have a capability named beside them
+ * only if its device declares that capability.
  */
 #ifndef RDMACM_SOFT_H
 #define RDMACM_SOFT_H
@@ -21,7 +21,7 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
-#define SOFT_ABI_VERSION 1
+#define SOFT_ABI_VERSION 2
 #define SOFT_MAX_SGE 16
 
 /* These enums have the values of libibverbs. */
@@ -174,7 +174,7 @@ struct soft_engine {
     pthread_mutex_t lock;
     atomic_int references;
     bool shared, parked;
-    _Atomic uint16_t waiting; /* for the lock; it lies in what was padding when the ABI was fixed */
+    atomic_int waiting; /* for the lock */
     int fd, followers;
     uint32_t armed_events, sleeper_events;
     uint64_t driven_at;
