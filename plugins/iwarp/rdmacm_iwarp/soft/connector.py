@@ -10,8 +10,9 @@ import socket
 from collections.abc import Callable
 
 from rdmacm_core.transport import Address, Timer, service
+from rdmacm_iwarp.soft.mpa import MpaError
 from rdmacm_iwarp.soft.port_mapper import Query
-from rdmacm_iwarp.soft.sockets import FrameReader
+from rdmacm_iwarp.soft.reader import FrameReader
 
 ASK_MAPPER_AFTER = 0.25
 
@@ -73,7 +74,20 @@ class Connector:
         if self._local.port == target.port and self._local == target:
             return self._on_outcome(ConnectionRefusedError(errno.ECONNREFUSED, ""))
         self._on_sent(self._local)
-        FrameReader(self.sock, True, self._on_outcome).watch()
+        reader = FrameReader(self.sock, True)
+        service.add_reader(self.sock.fileno(), lambda: self._on_readable(reader))
+
+    def _on_readable(self, reader: FrameReader) -> None:
+        assert self.sock
+        outcome: bytes | Exception
+        try:
+            outcome = reader.read()
+        except BlockingIOError:
+            return
+        except (EOFError, OSError, MpaError) as error:
+            outcome = error.with_traceback(None)
+        service.remove_reader(self.sock.fileno())
+        self._on_outcome(outcome)
 
     def _on_writable(self, target: Address) -> None:
         assert self.sock

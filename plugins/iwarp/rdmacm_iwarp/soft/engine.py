@@ -1,7 +1,6 @@
 """The one door to the C engine: a queue pair that can be started on a socket."""
 
 import errno
-import itertools
 import os
 import struct
 import weakref
@@ -9,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rdmacm_core import InvalidArgument, InvalidState, RdmaOSError
-from rdmacm_core.soft import SoftDevice, SoftDomain, SoftQueuePair, api, tracing
-from rdmacm_core.transport import Address, Capabilities, service
-from rdmacm_core.verbs import QpAttr, QpInit, QpState, QpType
+from rdmacm_core.soft import SocketQueuePair, SoftDevice, SoftDomain, api, tracing
+from rdmacm_core.transport import Address, Capabilities
+from rdmacm_core.verbs import QpAttr, QpInit, QpState
 from rdmacm_iwarp.soft._native import ffi, lib
 from rdmacm_iwarp.soft.startup import Terms
 
@@ -48,7 +47,6 @@ _FAULTS = {
     0x2006: "a read depth that is too large",
     0x2007: "no ready-to-receive message in common",
 }
-_qp_numbers = itertools.count()
 
 
 def start_up_terminate(code: int) -> bytes:
@@ -77,21 +75,15 @@ class Flow:
         lib.iwarp_trace_segment(self.native, received, 0x18, data, len(data))
 
 
-class IwarpQueuePair(SoftQueuePair):
-    """`on_end` is called, with the service lock, once the engine has let go of the socket."""
-
+class IwarpQueuePair(SocketQueuePair):
     def __init__(self, pd: SoftDomain, init: QpInit, on_end: Callable[[], None] | None) -> None:
-        if init.qp_type is not QpType.RC:
-            raise InvalidArgument("iWARP has only RC queue pairs")
-        self._on_end = on_end
         engine = lib.iwarp_create()
         if not engine:
             raise RdmaOSError("cannot allocate a queue pair", errno.ENOMEM)
         try:
-            super().__init__(pd, init, engine, next(_qp_numbers) % 0xFFFFFE + 1)
+            super().__init__(pd, init, engine, on_end)
         finally:
             lib.iwarp_put(engine)
-        self.set_state(QpState.INIT)
 
     def start(self, fd: int, terms: Terms, flow: Flow | None) -> None:
         fields: Any = ffi.new("struct iwarp_terms *", (*terms[:4], _READY[terms.ready]))
@@ -132,25 +124,6 @@ class IwarpQueuePair(SoftQueuePair):
                 return f"the peer terminated the connection over {fault} (code {detail:#06x})"
         return ""
 
-    def on_event(self, code: int, detail: int) -> None:
-        self._ended()
-
-    def set_error(self) -> None:
-        super().set_error()
-        with service.lock:
-            self._ended()
-
-    def close(self) -> None:
-        super().close()
-        if self._generation == service.generation:
-            with service.lock:
-                self._ended()
-
-    def _ended(self) -> None:
-        on_end, self._on_end = self._on_end, None
-        if on_end:
-            on_end()
-
 
 class IwarpDomain(SoftDomain):
     device: "IwarpDevice"
@@ -176,5 +149,5 @@ class IwarpDevice(SoftDevice):
                 f"device {self.name} has no unused QP {qp_num}: it connects only those that one "
                 "of its own domains has made, and each only once"
             )
-        qp._on_end = on_end
+        qp.on_end = on_end
         return qp

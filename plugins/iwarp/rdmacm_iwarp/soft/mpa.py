@@ -4,6 +4,8 @@ import functools
 import struct
 from typing import NamedTuple
 
+from rdmacm_core.soft import BadHandshake
+
 _HEADER = struct.Struct("!16sBBH")
 _KEYS = {False: b"MPA ID Req Frame", True: b"MPA ID Rep Frame"}
 _MARKERS, _CRC, _REJECT, _ENHANCED = 0x80, 0x40, 0x20, 0x10
@@ -17,7 +19,7 @@ NO_DEPTH = 0x3FFF
 """An IRD or ORD that the sender leaves to the application."""
 
 
-class MpaError(Exception):
+class MpaError(BadHandshake):
     """The peer broke the rules of MPA start-up, or wants what we cannot give."""
 
     def __init__(self, message: str, terminate_code: int | None = None) -> None:
