@@ -69,7 +69,7 @@ class Manager:
         self.orphans: set[Connection] = set()
         """Destroyed connections whose DREQ is still unanswered."""
         self._host = host
-        self._random = random.Random(seed)
+        self._random = random.SystemRandom() if seed is None else random.Random(seed)
         self._serial = itertools.count(1)
         self._listeners: dict[int, RequestHandler] = {}
         self._by_id: dict[int, Connection] = {}

@@ -26,6 +26,7 @@ from rdmacm_core.verbs import (
 from rdmacm_ib.engine._native import ffi, lib
 from rdmacm_ib.engine.link import Link, Port
 from rdmacm_ib.engine.paths import pack_path, unpack_path
+from rdmacm_ib.engine.qp_numbers import QpNumbers
 from rdmacm_ib.engine.queue_pair import AdapterQueuePair
 
 MAD_SIZE = 256
@@ -155,6 +156,8 @@ class Adapter(SoftDevice):
         """What carries its packets."""
         self.ports = list(ports)
         """Port n is `ports[n - 1]`. Change one with `set_port`."""
+        self.qp_numbers = QpNumbers()
+        """Where its queue pairs get their numbers."""
         self._born = service.generation
         self._active = [True] * len(ports)
         self._groups: Counter[bytes] = Counter()

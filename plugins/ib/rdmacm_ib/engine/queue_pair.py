@@ -67,7 +67,8 @@ class AdapterQueuePair(SoftQueuePair):
         self._groups: set[bytes] = set()
         adapter.hold()
         try:
-            number = lib.ib_qp_next_number(adapter.native)
+            while lib.ib_qp_exists(adapter.native, number := next(adapter.qp_numbers)):
+                pass
             super().__init__(pd, init, ffi.cast("void *", adapter.native), number)
         except BaseException:
             adapter.release()

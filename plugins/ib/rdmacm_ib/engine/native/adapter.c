@@ -4,7 +4,6 @@
  * comes sooner than it. When it fires, each timed QP does what is due and names its next deadline.
  */
 #include <stdlib.h>
-#include <sys/random.h>
 #include <sys/timerfd.h>
 
 #include "engine.h"
@@ -187,9 +186,6 @@ struct ib_adapter *ib_adapter_new(const void *core_api, int port_count)
     adapter->port_count = port_count;
     for (int i = 0; i < port_count; i++)
         adapter->ports[i].active = true;
-    /* A restarted process should not reuse the QP numbers that its peers still send to. */
-    if (getrandom(&adapter->last_number, sizeof adapter->last_number, GRND_NONBLOCK) < 0)
-        adapter->last_number = (uint32_t)core->now();
     core->engine_init(&adapter->engine, &ops, true);
     return adapter;
 }

@@ -172,7 +172,6 @@ struct ib_adapter {
     uint64_t counters[IB_COUNTERS];
     struct impairment impairment;
 
-    uint32_t last_number;
     LIST_HEAD(, ib_qp) buckets[QP_BUCKETS], timed, members;
     struct ib_qp *deferred; /* QPs with something to send when this batch of packets is through */
     struct ib_qp *replier;  /* holds back an ACK, to go with its user's reply */

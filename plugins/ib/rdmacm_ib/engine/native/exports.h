@@ -57,7 +57,7 @@ bool ib_mad_poll(struct ib_adapter *adapter, bool about_to_sleep);
 /* Take the oldest MAD. Returns how many there were. */
 uint32_t ib_mad_take(struct ib_adapter *adapter, struct ib_mad *mad);
 
-uint32_t ib_qp_next_number(struct ib_adapter *adapter);
+bool ib_qp_exists(struct ib_adapter *adapter, uint32_t number);
 bool ib_qp_attach(void *core_qp, enum ib_qp_type type);
 /* Returns NULL, or what is wrong. */
 const char *ib_qp_modify(void *core_qp, uint32_t from_state, const struct ib_qp_attr *attr);

@@ -35,15 +35,12 @@ struct ib_qp *ib_qp_find(struct ib_adapter *adapter, uint32_t number)
     return qp;
 }
 
-uint32_t ib_qp_next_number(struct ib_adapter *adapter)
+bool ib_qp_exists(struct ib_adapter *adapter, uint32_t number)
 {
-    uint32_t number;
     ib_adapter_enter(adapter);
-    do
-        number = ++adapter->last_number & MASK_24;
-    while (number < 2 || number == MASK_24 || ib_qp_find(adapter, number));
+    bool exists = ib_qp_find(adapter, number);
     ib_adapter_leave(adapter);
-    return number;
+    return exists;
 }
 
 bool ib_qp_attach(void *core_qp, enum ib_qp_type type)
