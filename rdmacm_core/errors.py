@@ -94,6 +94,12 @@ class Refused(_Declined):
     """Nobody listens there, or the listener is full. `status` is the fabric's own code."""
 
 
+class Unauthorized(Refused):
+    """The two ends have different secrets, or only one has a secret. The message says which."""
+
+    default_errno = errno.EACCES
+
+
 class Rejected(_Declined):
     """The peer's application said no. `private_data` is its reason, `status` the fabric's code."""
 

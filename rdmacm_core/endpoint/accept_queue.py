@@ -5,7 +5,8 @@
 - `backlog` bounds what the application owes: pending requests, those that it has taken to look
   at, and established connections. Past it a client is refused at once.
 - A request is accepted only when the application asks, and `accept` keeps at most
-  `max_handshakes` accepting. The others stay pending, which costs no QP.
+  `max_handshakes` accepting, and no more than `max_connections` has room for. The others stay
+  pending, which costs no QP.
 - A handshake is dropped at `handshake_timeout`. It is dropped sooner only when others wait for
   its place and no handshake at all has succeeded for STALL_TIME. Age alone does not tell a peer
   that stalls from one in a burst on a busy machine.
@@ -14,7 +15,6 @@
 
 import copy
 import functools
-import ipaddress
 import logging
 import math
 import time
@@ -27,23 +27,15 @@ from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.binding import open_roots
-from rdmacm_core.endpoint.greeting import (
-    JOINS,
-    RACING,
-    VERSION,
-    BadGreeting,
-    Greeting,
-    Kind,
-    OtherVersion,
-    decode_greeting,
-    refusal,
-)
-from rdmacm_core.endpoint.handshake import Handshake, HandshakeState, turn_down
+from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
+from rdmacm_core.endpoint.handshake import Arrival, Handshake, HandshakeState, turn_down
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.pings import Pings
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.rails.admission import Admission
 from rdmacm_core.endpoint.rails.bundle import Bundle
-from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout
+from rdmacm_core.endpoint.screening import Screen, TurnedAway, read_request
+from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout, Unauthorized
 from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.runtime.throttle import ThrottledLog
@@ -51,7 +43,6 @@ from rdmacm_core.runtime.waiting import Bell, inherited
 
 log = logging.getLogger("rdmacm.endpoint")
 
-MAX_ATTEMPTS = 16
 MAX_REMEMBERED_NONCES = 4096
 STALL_TIME = 2.0
 
@@ -69,8 +60,11 @@ class AcceptQueue:
         self.private_data, self.domain = private_data, domain
         self.bell = Bell()
         self.outcomes = Counter[HandshakeState]()
+        self.unauthorized = 0
         self.open_rails: set[Rail | Bundle] = set()
+        self._screen = Screen(config)
         self._admission = Admission()
+        self._pings = Pings()
         self._config = config
         # These two are ordered sets, oldest first.
         self._pending: OrderedDict[Handshake, None] = OrderedDict()
@@ -78,8 +72,8 @@ class AcceptQueue:
         self._established: deque[Rail] = deque()
         self._taken: set[Handshake] = set()
         """The application has these as Requests, and gets their connections from those."""
-        self._racing: dict[bytes, Handshake] = {}
-        self._last_words: OrderedDict[bytes, bytes] = OrderedDict()
+        self._by_nonce: dict[bytes, Handshake] = {}
+        self._last_words: OrderedDict[bytes, Greeting] = OrderedDict()
         self._last_success = -math.inf
         self._timer: Timer | None = None
         self._timer_due = math.inf
@@ -154,7 +148,7 @@ class AcceptQueue:
         return bundle
 
     def accept(self, handshake: Handshake, private_data: bytes, domain: Domain | None) -> None:
-        if self._at_connection_limit():
+        if len(self._accepting) >= self._connections_left():
             handshake.refuse(_TOO_MANY_CONNECTIONS)
         if not handshake.finished:
             self._accepting[handshake] = None
@@ -173,6 +167,7 @@ class AcceptQueue:
             for handshake in [*self._pending, *(self._taken ^ self._accepting.keys())]:
                 handshake.refuse("it has closed", self._error)
             self._admission.close()
+            self._pings.close()
             while self._established:
                 self._established.popleft().abort()
             while self.roots:
@@ -195,62 +190,77 @@ class AcceptQueue:
 
     def _admit(self, request: Event) -> bytes | None:
         """None if the request is taken in, else the private data to turn it down with."""
-        if not self._allows(request.id.peer_address):
-            return self._refuse(request, "this address is not allowed")
-        greeting = None
-        if self._config.framing == "message":
-            try:
-                greeting = _request_greeting(request.private_data)
-            except OtherVersion as error:
-                reason = f"it has version {VERSION} of the protocol, not version {error.version}"
-                return self._refuse(request, f"{reason}; upgrade the client's rdmacm")
-            except BadGreeting as error:
-                return self._refuse(request, f"it needs message framing, version {VERSION}", error)
-            if greeting.features & JOINS:
-                return self._admission.admit(request, greeting)
-            if greeting.nonce in self._last_words:
-                return self._last_words[greeting.nonce]
-            if known := self._racing.get(greeting.nonce):
-                if known.attempts >= MAX_ATTEMPTS:
-                    return self._refuse(request, "it has seen too many attempts")
-                known.add_attempt(request, greeting)
+        framed = self._config.framing == "message"
+        try:
+            self._screen.check_address(request.id.peer_address)
+            if framed:
+                return self._admit_greeting(request, read_request(request.private_data))
+            self._begin(Arrival(request, None))
+            return None
+        except TurnedAway as no:
+            self.outcomes[HandshakeState.REFUSED] += 1
+            self.unauthorized += no.kind is Kind.UNAUTHORIZED
+            details = (
+                request.id.local_address,
+                request.id.peer_address,
+                no.detail and f" ({no.detail})",
+            )
+            self._log.warning(f"the listener at %s refused %s: {no.reason}%s", *details)
+            return refusal(no.reason, framed, no.kind)
+
+    def _admit_greeting(self, request: Event, greeting: Greeting) -> bytes | None:
+        if greeting.kind == Kind.JOIN:
+            return self._admission.admit(request, greeting)
+        known = self._by_nonce.get(greeting.nonce)
+        if greeting.kind in (Kind.RESPONSE, Kind.FOLLOW):
+            if not known:  # It is late, or another host has the address that was suggested.
+                return refusal("it has no such handshake under way", True)
+            arrival = Arrival(request, self._screen.check_proof(greeting, known.keys))
+        else:
+            arrival = Arrival(request, self._screen.check_secret(greeting))
+            if last_word := self._last_words.get(greeting.nonce):
+                return arrival.encode(last_word)
+            if not known or not greeting.features & RACING:
+                self._by_nonce.setdefault(greeting.nonce, self._begin(arrival))
                 return None
-        if len(self._pending) + len(self._taken) + len(self._established) >= self._config.backlog:
-            return self._refuse(request, "its backlog is full")
-        if self._at_connection_limit():
-            return self._refuse(request, _TOO_MANY_CONNECTIONS)
-        handshake = Handshake(self._config, request, greeting, self._on_finish)
-        self._pending[handshake] = None
-        if greeting and greeting.features & RACING:
-            self._racing[greeting.nonce] = handshake
-        self._changed()
+        if known.attempts >= MAX_ATTEMPTS:
+            raise TurnedAway("it has seen too many attempts")
+        known.add_attempt(arrival)
         return None
 
-    def _refuse(self, request: Event, reason: str, cause: BadGreeting | None = None) -> bytes:
-        self.outcomes[HandshakeState.REFUSED] += 1
-        addresses = request.id.local_address, request.id.peer_address
-        detail = f" ({cause})" if cause else ""
-        self._log.warning(f"the listener at %s refused %s: {reason}%s", *addresses, detail)
-        return refusal(reason, self._config.framing == "message")
+    def _begin(self, arrival: Arrival) -> Handshake:
+        request, exchange = arrival
+        if exchange and exchange.request.kind == Kind.PING:
+            ping = Handshake(self._config, request, exchange, self._on_ping_finish)
+            self._pings.answer(ping)
+            return ping
+        if len(self._pending) + len(self._taken) + len(self._established) >= self._config.backlog:
+            raise TurnedAway("its backlog is full")
+        if self._connections_left() <= 0:
+            raise TurnedAway(_TOO_MANY_CONNECTIONS)
+        handshake = Handshake(self._config, request, exchange, self._on_finish)
+        self._pending[handshake] = None
+        self._changed()
+        return handshake
 
-    def _allows(self, peer: Address | None) -> bool:
-        if self._config.allow is None:
-            return True
-        if peer is None or not peer.packed:
-            return False
-        address = ipaddress.ip_address(peer.packed)
-        return any(address in network for network in self._config.allow)
+    def _connections_left(self) -> float:
+        return (self._config.max_connections or math.inf) - len(self.open_rails)
 
-    def _at_connection_limit(self) -> bool:
-        limit = self._config.max_connections
-        return limit is not None and len(self.open_rails) + len(self._accepting) >= limit
+    def _places(self) -> float:
+        """How many may be accepting. With no connection left, `accept` refuses the pending."""
+        return min(self._config.max_handshakes, max(self._connections_left(), 1))
 
     def _may_accept(self) -> bool:
-        return bool(self._pending) and len(self._accepting) < self._config.max_handshakes
+        return bool(self._pending) and len(self._accepting) < self._places()
 
     # Outcomes
 
+    def _on_ping_finish(self, ping: Handshake) -> None:
+        self._pings.on_finish(ping)
+        self._retire_nonce(ping)
+
     def _on_finish(self, handshake: Handshake) -> None:
+        self.unauthorized += isinstance(handshake.error, Unauthorized)
         self.outcomes[handshake.state] += 1
         if rail := handshake.winner:
             self._last_success = time.monotonic()
@@ -264,12 +274,18 @@ class AcceptQueue:
         self._pending.pop(handshake, None)
         self._accepting.pop(handshake, None)
         self._taken.discard(handshake)
+        self._retire_nonce(handshake)
+        self._changed()
+
+    def _retire_nonce(self, handshake: Handshake) -> None:
         greeting = handshake.greeting
-        if greeting and self._racing.pop(greeting.nonce, None) and handshake.last_word:
+        if not greeting or self._by_nonce.get(greeting.nonce) is not handshake:
+            return
+        del self._by_nonce[greeting.nonce]
+        if greeting.features & RACING and handshake.last_word:
             self._last_words[greeting.nonce] = handshake.last_word
             if len(self._last_words) > MAX_REMEMBERED_NONCES:
                 self._last_words.popitem(last=False)
-        self._changed()
 
     def _report(self, handshake: Handshake) -> None:
         error = handshake.error
@@ -317,7 +333,7 @@ class AcceptQueue:
             return math.inf
         began = next(iter(self._accepting)).accepted_at
         due = began + self._config.handshake_timeout
-        if len(self._accepting) + bool(self._pending) > self._config.max_handshakes:
+        if len(self._accepting) + bool(self._pending) > self._places():
             return min(due, max(began, self._last_success) + STALL_TIME)
         return due
 
@@ -328,10 +344,3 @@ class AcceptQueue:
             peer = oldest.peer_address
             oldest.time_out(Timeout(f"the client at {peer} did not finish its handshake in time"))
         self._changed()
-
-
-def _request_greeting(private_data: bytes) -> Greeting:
-    greeting = decode_greeting(private_data)
-    if greeting.kind != Kind.REQUEST:
-        raise BadGreeting("its greeting is not a request")
-    return greeting

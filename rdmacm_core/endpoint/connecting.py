@@ -3,6 +3,8 @@
 - A round has one attempt for each address and transport, all with one nonce, so that a listener
   sees one client. The next starts after `connect_stagger`, or as soon as one fails.
 - The first attempt that is accepted commits, and no other ever does.
+- With a secret and a Domain, an attempt starts with a knock, so that the listener has proved itself
+  before a queue pair of ours can reach that memory.
 - A listener drops a client that is slow to commit, and the two may cross. So a connection whose
   handshake was slow is confirmed by a flush before it is returned, and made again if it is dead.
   A quick one is spared that round trip.
@@ -17,17 +19,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from rdmacm_core.address import Address, is_name, look_up, look_up_local
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.config import EndpointConfig, resolve
-from rdmacm_core.endpoint.attempt import Attempt, reworded
+from rdmacm_core.endpoint.attempt import Ask, Attempt, Challenged, reworded
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target, backends_by_transport, fabrics_for
-from rdmacm_core.endpoint.greeting import JOINS, NONCE_SIZE, RACING
+from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, NONCE_SIZE, RACING, Kind
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.proofs import Session
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.rails.bundle import Bundle
 from rdmacm_core.endpoint.rails.connection import BundledConnection
@@ -40,6 +43,7 @@ from rdmacm_core.errors import (
     Refused,
     Rejected,
     Timeout,
+    Unauthorized,
     Unreachable,
 )
 from rdmacm_core.events import EventType
@@ -63,6 +67,13 @@ _KEPT_TYPES = (Refused, Timeout, DeviceRemoved, InvalidArgument)
 News = Event | tuple[Address, Future[list[Address]]]
 
 
+class Join(NamedTuple):
+    """A further rail's path, and the key of its connection."""
+
+    address: Address
+    key: bytes
+
+
 class Connector:
     """Call `step` until it gives a rail, waiting between on `bell` for `has_news` or `wake_at`."""
 
@@ -73,7 +84,8 @@ class Connector:
         data: BufferLike,
         domain: Domain | None,
         *,
-        join: Address | None = None,
+        join: Join | None = None,
+        ping: bool = False,
         on_news: Callable[[], object] | None = None,
     ) -> None:
         """With `join`, it tries that path alone and once, for a further rail of a connection."""
@@ -83,12 +95,20 @@ class Connector:
             if not address.port and not address.opaque:
                 raise ConfigError(f"{address.host} has no port: write it as host:port")
         self.bell = Bell()
+        self.session: Session | None = None
+        """That of the rail that `step` gave, with message framing."""
         self.in_doubt = False
         """The listener may have dropped the rail that `step` gave: flush it, and `recover`."""
         self._config, self._domain = config, domain
-        self._addresses, self._features = ((join,), JOINS) if join else (config.addresses, 0)
+        self._addresses = (join.address,) if join else config.addresses
         self._ring = on_news or self.bell.ring
-        self._data = data if type(data) is bytes else bytes(as_bytes(data))
+        data = data if type(data) is bytes else bytes(as_bytes(data))
+        if join:
+            self._ask = Ask(Kind.JOIN, data, join.key)
+        else:
+            secret = next(iter(config.load_secrets()), b"")
+            kind = Kind.PING if ping else Kind.KNOCK if secret and domain else Kind.REQUEST
+            self._ask = Ask(kind, data, secret)
         self._timeout = config.connect_timeout if timeout is None else timeout
         self._deadline = deadline_after(self._timeout)
         fabrics = fabrics_for(config)
@@ -174,7 +194,7 @@ class Connector:
             self._waiting.appendleft(self._source)
         self._causes: list[tuple[str, RdmaOSError]] = []
         self._passed_over: list[tuple[str, RdmaOSError]] = []
-        self._racing = False
+        self._racing, self._requests_sent = False, 0
         self._next_start = start_at
         self._round_began = max(start_at, time.monotonic())
         self._channel.callback = self._hear
@@ -203,7 +223,7 @@ class Connector:
 
     def _queue(self, addresses: Sequence[Address]) -> None:
         attempts = [
-            Attempt(self._config, address, transport, backend)
+            Attempt(self._config, self._ask, address, transport, backend)
             for address in addresses
             for transport, backend in self._backends.items()
             if address.transport in (None, transport)
@@ -240,13 +260,19 @@ class Connector:
                 attempt.resolve_route()
             elif event.type is EventType.ROUTE_RESOLVED:
                 self._racing |= bool(self._waiting) or len(self._running) > 1
-                features = self._features | RACING * self._racing
-                attempt.request(self._data, self._domain, self._nonce, features)
+                number = self._requests_sent % MAX_ATTEMPTS + 1
+                attempt.request(self._domain, self._nonce, number, RACING * self._racing)
+                self._requests_sent += 1
                 self._sent_any = True
             elif event.type is EventType.ESTABLISHED:
                 return self._win(attempt, attempt.commit(event))
             elif event.type is not EventType.ADDR_CHANGE:
                 raise attempt.error_for(event)
+        except Challenged as challenge:
+            self._drop(attempt)
+            self._waiting.appendleft(attempt.again(challenge.response))
+        except Unauthorized as refusal:
+            raise reworded(refusal, f"cannot connect by {attempt}: {refusal}") from None
         except (OSError, MemoryError) as raised:
             error = as_rdma_error(raised)
             misuse = event and isinstance(error, InvalidArgument) and not self._sent_any
@@ -256,7 +282,7 @@ class Connector:
         return None
 
     def _win(self, attempt: Attempt, rail: Rail) -> Rail:
-        self._winner = attempt
+        self._winner, self.session = attempt, attempt.session
         self._running.remove(attempt)
         # The end may have been reported right behind the start.
         later = [n for n in self._news if isinstance(n, Event) and n.id is attempt.cm_id]
@@ -273,6 +299,9 @@ class Connector:
     def _lose(self, attempt: Attempt, error: RdmaOSError, claimed: bool) -> None:
         (self._causes if claimed else self._passed_over).append((str(attempt), error))
         log.debug("%s failed: %s", attempt, error)
+        self._drop(attempt)
+
+    def _drop(self, attempt: Attempt) -> None:
         attempt.close()
         self._running.remove(attempt)
         self._next_start = 0
@@ -329,7 +358,8 @@ def bundle_of(first: Rail) -> Bundle:
 
     def dial(path: Address, data: bytes, on_news: Callable[[], object]) -> Connector:
         timeout = min(config.connect_timeout, JOIN_TIMEOUT)
-        return Connector(config, timeout, data, first.domain, join=path, on_news=on_news)
+        join = Join(path, b"")
+        return Connector(config, timeout, data, first.domain, join=join, on_news=on_news)
 
     with service.lock:
         return Bundle(first, dial)
@@ -353,9 +383,21 @@ def connect(
 
     `timeout` bounds the whole call, retries included, and defaults to `connect_timeout`. Raises
     `Rejected` if the peer's application says no, `Refused` if nobody listens or the listener is
-    full, `Timeout`, or `Unreachable` with the cause for each fabric.
+    full, `Unauthorized` if the secrets differ, `Timeout`, or `Unreachable` with the cause for each
+    fabric.
     """
-    connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
+    return _drive(Connector(resolve(target, config, overrides), timeout, private_data, domain))
+
+
+@signals.deferring
+def ping(config: EndpointConfig, timeout: float | None = None) -> Connection:
+    """Connect to a listener, which answers by itself. The connection is good only for `flush`."""
+    return _drive(
+        Connector(config.replace(rails=1, reconnect=False), timeout, b"", None, ping=True)
+    )
+
+
+def _drive(connector: Connector) -> Connection:
     try:
         while True:
             while (rail := connector.step()) is None:

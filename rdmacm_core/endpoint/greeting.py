@@ -1,4 +1,4 @@
-"""The greeting that heads a connection's private data; see docs/internals/protocol.md."""
+"""The greeting that heads a connection's private data; see docs/internals/handshake.md."""
 
 import struct
 from enum import IntEnum
@@ -14,11 +14,14 @@ _HEAD = struct.Struct("!2sBBBBHQ")
 _MESSAGE_LIMIT_BITS = 40
 _PROBE_TARGET = struct.Struct("!QI")
 _LONGEST_REASON = 100
-NONCE_SIZE = 8
+NONCE_SIZE = REQUEST_PROOF_SIZE = 8
+REPLY_NONCE_SIZE = PROOF_SIZE = 16
 
 LARGEST_MESSAGE = (1 << _MESSAGE_LIMIT_BITS) - 1
 LARGEST_SLOT = (1 << 24) - 1
 SMALLEST_SLOT = 64
+MAX_ATTEMPTS = 16
+"""With one nonce."""
 
 # Feature bits:
 TAKES_WRITES = 1
@@ -28,8 +31,10 @@ RACING = 4
 _HAS_PROBE_TARGET = 8
 RAILS = 16
 """The connection may have further rails. It has them if both greetings say so."""
-JOINS = 32
-"""The request is for a further rail of a connection that exists."""
+PROVEN = 32
+"""A proof ends the greeting."""
+PATHS = 64
+"""A request asks for the listener's paths, and an accept has them."""
 
 
 class BadGreeting(Exception):
@@ -48,12 +53,33 @@ class OtherVersion(BadGreeting):
 
 
 class Kind(IntEnum):
-    REQUEST = 1
+    """1 was version 1's request. Its listeners refuse any other at once, which is what we want."""
+
     ACCEPT = 2
     REJECT = 3
     """The application's own no."""
     UNAVAILABLE = 4
-    """The listener's no, with its reason as text."""
+    """The listener's no, with its reason as text. Every version can read it."""
+    UNAUTHORIZED = 5
+    """The two ends have no secret in common. It says why, as text."""
+    CHALLENGE = 6
+    """The listener's yes, which it will repeat to a RESPONSE."""
+
+    REQUEST = 8
+    KNOCK = 9
+    """A request that asks for a challenge, and offers no queue pair."""
+    PING = 10
+    """A request that the listener answers by itself."""
+    RESPONSE = 11
+    """A request again, under the key of its challenge."""
+    FOLLOW = 12
+    """An attempt on a path that an accept has suggested, under that accept's key."""
+    JOIN = 13
+    """A further rail of a connection, under the connection's key."""
+
+
+_KINDS = frozenset(Kind)
+_OFFERS = frozenset(kind for kind in Kind if kind >= Kind.REQUEST) - {Kind.KNOCK} | {Kind.ACCEPT}
 
 
 class Greeting(NamedTuple):
@@ -66,51 +92,87 @@ class Greeting(NamedTuple):
     nonce: bytes = b""
     probe_target: tuple[int, int] | None = None
     """The address and key of a byte to READ, in place of nothing."""
+    number: int = 1
+    """From 1 to 16: which attempt of its nonce a request is, or the most rails of an accept."""
+    paths: bytes = b""
+    proof: bytes = b""
     version: int = VERSION
 
+    @property
+    def is_request(self) -> bool:
+        return self.kind >= Kind.REQUEST
+
     def encode(self) -> bytes:
-        sizes = min(self.slot_size, LARGEST_SLOT) << _MESSAGE_LIMIT_BITS
-        sizes |= min(self.max_message_size, LARGEST_MESSAGE)
-        target = _PROBE_TARGET.pack(*self.probe_target) if self.probe_target else b""
-        features = self.features | _HAS_PROBE_TARGET * bool(target)
-        fields = self.version, self.kind, features, len(self.private_data), self.credits
-        return _HEAD.pack(MAGIC, *fields, sizes) + self.nonce + self.private_data + target
+        kind, data, features, credits, slot, limit, nonce, probe, number, paths, proof, version = (
+            self
+        )
+        sizes = min(slot, LARGEST_SLOT) << _MESSAGE_LIMIT_BITS | min(limit, LARGEST_MESSAGE)
+        body = nonce + data
+        if probe:
+            features, body = features | _HAS_PROBE_TARGET, body + _PROBE_TARGET.pack(*probe)
+        if paths:
+            features, body = features | PATHS, body + len(paths).to_bytes() + paths
+        head = _HEAD.pack(
+            MAGIC, version, number - 1 << 4 | kind, features, len(data), credits, sizes
+        )
+        return head + body + proof
 
 
 def decode_greeting(data: bytes) -> Greeting:
     """Read private data, which the fabric may have padded. Raises `BadGreeting`."""
     if len(data) < _HEAD.size or not data.startswith(MAGIC):
         raise BadGreeting('the peer does not use message framing; for it, set framing="raw"')
-    _, version, kind, features, length, credits, sizes = _HEAD.unpack_from(data)
-    start = _HEAD.size + NONCE_SIZE * (kind == Kind.REQUEST)
-    end, has_target = start + length, bool(features & _HAS_PROBE_TARGET)
-    slot_size, limit = divmod(sizes, 1 << _MESSAGE_LIMIT_BITS)
-    # A request offers its newest version, and an accept picks one. Any version may say no.
-    if (kind == Kind.REQUEST and version < VERSION) or (kind == Kind.ACCEPT and version != VERSION):
+    _, version, number_and_kind, features, length, credits, sizes = _HEAD.unpack_from(data)
+    number, kind = (number_and_kind >> 4) + 1, number_and_kind & 15
+    is_request = kind >= Kind.REQUEST
+    # A request offers its newest version, and the reply picks one.
+    if version < VERSION or (version > VERSION and not is_request and kind != Kind.UNAVAILABLE):
         raise OtherVersion(version)
-    cut = end + _PROBE_TARGET.size * has_target > len(data)
-    if cut or not Kind.REQUEST <= kind <= Kind.UNAVAILABLE:
-        raise BadGreeting("the peer's greeting is malformed")
-    if kind <= Kind.ACCEPT and (credits < 2 or slot_size < SMALLEST_SLOT):
+    slot_size, limit = divmod(sizes, 1 << _MESSAGE_LIMIT_BITS)
+    if kind in _OFFERS and (credits < 2 or slot_size < SMALLEST_SLOT):
         raise BadGreeting(f"the peer offers too little: {credits} receives of {slot_size} bytes")
-    target = _PROBE_TARGET.unpack_from(data, end) if has_target else None
+
+    has_paths = not is_request and features & PATHS
+    reply_nonce_size = REPLY_NONCE_SIZE if features & (PROVEN | PATHS) else 0
+    data_at = _HEAD.size + (NONCE_SIZE if is_request else reply_nonce_size)
+    target_at = data_at + length
+    paths_at = target_at + (_PROBE_TARGET.size if features & _HAS_PROBE_TARGET else 0)
+    proof_at = paths_at + (1 + int.from_bytes(data[paths_at : paths_at + 1]) if has_paths else 0)
+    proof_size = REQUEST_PROOF_SIZE if is_request else PROOF_SIZE
+    end = proof_at + (proof_size if features & PROVEN else 0)
+    paths = data[paths_at + 1 : proof_at]
+    if end > len(data) or kind not in _KINDS or (has_paths and not paths):
+        raise BadGreeting("the peer's greeting is malformed")
+    target = _PROBE_TARGET.unpack_from(data, target_at) if paths_at > target_at else None
     if target and (target[0] + 1) >> 64:
         raise BadGreeting("the peer's probe target wraps")
-    body, nonce = data[start:end], data[_HEAD.size : start]
-    return Greeting(kind, body, features, credits, slot_size, limit, nonce, target, version)
+    nonce, body, proof = data[_HEAD.size : data_at], data[data_at:target_at], data[proof_at:end]
+    offer = features, credits, slot_size, limit
+    return Greeting(kind, body, *offer, nonce, target, number, paths, proof, version)
 
 
-def refusal(reason: str, framed: bool) -> bytes:
-    """The private data with which a listener turns a client down. Raw framing has none."""
-    if not framed:
-        return b""
-    return Greeting(Kind.UNAVAILABLE, reason.encode()[:_LONGEST_REASON]).encode()
+def no_because(reason: str, kind: Kind = Kind.UNAVAILABLE) -> Greeting:
+    """The reply with which a listener turns a client down."""
+    return Greeting(kind, reason.encode()[:_LONGEST_REASON])
 
 
-def room_for_user(call: str, capabilities: Capabilities, framed: bool) -> int:
+def refusal(reason: str, framed: bool, kind: Kind = Kind.UNAVAILABLE) -> bytes:
+    """That reply as private data. Raw framing has none."""
+    return no_because(reason, kind).encode() if framed else b""
+
+
+def room_for_user(call: str, capabilities: Capabilities, framed: bool, proven: bool = False) -> int:
     """How many bytes of the private data of "connect", "accept" or "reject" are the user's."""
-    limit: int = getattr(capabilities, f"max_{call}_data")
+    room: int = getattr(capabilities, f"max_{call}_data")
     if not framed:
-        return limit
-    has_target = capabilities.needs_probe_target and call != "reject"
-    return limit - _HEAD.size - NONCE_SIZE * (call == "connect") - _PROBE_TARGET.size * has_target
+        return room
+    room -= _HEAD.size + _PROBE_TARGET.size * (capabilities.needs_probe_target and call != "reject")
+    if call == "connect":
+        return room - NONCE_SIZE - REQUEST_PROOF_SIZE * proven
+    return room - (REPLY_NONCE_SIZE + PROOF_SIZE) * proven
+
+
+def room_for_paths(capabilities: Capabilities, proven: bool, private_data: bytes) -> int:
+    """How many bytes of paths fit in an accept beside the user's data, which comes first."""
+    room = room_for_user("accept", capabilities, True, proven) - len(private_data)
+    return min(room - 1 - (0 if proven else REPLY_NONCE_SIZE), 255)

@@ -4,7 +4,9 @@ A client that races fabrics makes several attempts, each of which arrives as an 
 
 - The application sees one request, and every attempt gets the same answer.
 - An attempt is a bare id until it is accepted, and a Rail from then on. The first Rail that
-  becomes ready wins, and all other attempts are ended.
+  becomes ready, with the right proof, wins, and all other attempts are ended.
+- A request's proof may be a recording, and a Rail in a Domain can reach all of that at once. So
+  with both a secret and a Domain, the request is challenged, and only its response gets a Rail.
 - The state changes only here. It reaches one of its final values once, and `on_finish` is then
   called. By that time the handshake holds nothing but the winner.
 - The service lock guards it, and nothing here waits.
@@ -14,18 +16,20 @@ import contextlib
 import time
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import NamedTuple
 
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.greeting import Greeting, Kind, refusal, room_for_user
+from rdmacm_core.endpoint.greeting import Greeting, Kind, no_because, room_for_user
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.shortage import as_rdma_error
-from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError
+from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError, Unauthorized
 from rdmacm_core.runtime.service import service
 
-_ANOTHER_HAS_WON = refusal("another attempt has won", True)
+_ANOTHER_HAS_WON = no_because("another attempt has won")
 
 
 class HandshakeState(Enum):
@@ -42,49 +46,72 @@ class HandshakeState(Enum):
     """The client left or stalled, or its connection could not be set up."""
 
 
+class Arrival(NamedTuple):
+    """An attempt that has not been answered. Raw framing has no exchange."""
+
+    event: Event
+    exchange: Exchange | None
+
+    def encode(self, reply: Greeting) -> bytes:
+        if self.exchange:
+            return self.exchange.seal(reply)
+        return reply.private_data if reply.kind in (Kind.ACCEPT, Kind.REJECT) else b""
+
+    def turn_down(self, reply: Greeting) -> None:
+        turn_down(self.event.id, self.encode(reply))
+
+
 class Handshake:
     def __init__(
         self,
         config: EndpointConfig,
         request: Event,
-        greeting: Greeting | None,
+        asked: Exchange | Greeting | None,
         on_finish: Callable[["Handshake"], None],
     ) -> None:
-        first = request.id
+        first, exchange = request.id, Exchange(asked) if isinstance(asked, Greeting) else asked
         assert first.peer_address and first.local_address and first.device
         self.state = HandshakeState.PENDING
-        self.greeting = greeting
-        self.private_data = greeting.private_data if greeting else request.private_data
+        self.greeting = exchange.request if exchange else None
+        self.private_data = (self.greeting or request).private_data
         self.transport, self.backend = first.transport or "", first.backend or ""
         self.peer_address = first.peer_address.on(self.transport)
         self.local_address = first.local_address.on(self.transport)
         self.attempts = 0
+        self.keys: list[bytes] = []
+        """Those that our answers have given, under which further attempts may come."""
         self.winner: Rail | None = None
+        self.session: Session | None = None
+        """The winner's, with message framing."""
         self.error: RdmaError | None = None
         """Why it finished with no winner."""
-        self.last_word = b""
+        self.last_word: Greeting | None = None
         """The reply for attempts that come after the finish. With none, they start afresh."""
         self.arrived_at = self.accepted_at = time.monotonic()
         self._config, self._capabilities = config, first.device.capabilities
         self._on_finish = on_finish
-        self._requests: dict[CmId, tuple[Event, Greeting | None]] = {}
-        self._rails: list[Rail] = []
+        self._proven = bool(exchange and exchange.proven)
+        self._requests: dict[CmId, Arrival] = {}
+        self._rails: dict[Rail, Exchange | None] = {}
+        self._responses_due = 0
         self._answer = b""
         self._domain: Domain | None = None
-        self.add_attempt(request, greeting)
+        self.add_attempt(Arrival(request, exchange))
 
     @property
     def finished(self) -> bool:
         return self.winner is not None or self.error is not None
 
     def private_data_limit(self, call: str) -> int:
-        return room_for_user(call, self._capabilities, self.greeting is not None)
+        return room_for_user(call, self._capabilities, self.greeting is not None, self._proven)
 
-    def add_attempt(self, request: Event, greeting: Greeting | None) -> None:
+    def add_attempt(self, arrival: Arrival) -> None:
         """Take over a requesting id. Its `context` leads here until it is answered."""
         self.attempts += 1
-        self._requests[request.id] = request, greeting
-        request.id.context = self
+        if arrival.exchange and arrival.exchange.request.kind == Kind.RESPONSE:
+            self._responses_due -= 1
+        self._requests[arrival.event.id] = arrival
+        arrival.event.id.context = self
         if self.state is HandshakeState.ACCEPTING:
             service.call_soon(self._accept_requests)
 
@@ -100,29 +127,32 @@ class Handshake:
         self._accept_requests()
 
     def reject(self, private_data: bytes) -> None:
-        reply = Greeting(Kind.REJECT, private_data).encode() if self.greeting else private_data
+        reply = Greeting(Kind.REJECT, private_data)
         self._finish(HandshakeState.REJECTED, InvalidState("the request was rejected"), reply)
 
     def refuse(self, reason: str, error: RdmaError | None = None) -> None:
         """Turn the client down with `reason`. `error` is for a caller that waits on our side."""
-        reply = refusal(reason, self.greeting is not None)
-        self._finish(HandshakeState.REFUSED, error or InvalidState(reason), reply)
+        self._finish(HandshakeState.REFUSED, error or InvalidState(reason), no_because(reason))
 
     def time_out(self, error: RdmaError) -> None:
         """Drop the client, unless it has committed and we have only been slow to look."""
         for rail in list(self._rails):
             self._on_rail_change(rail)
-        reply = refusal("it timed out", self.greeting is not None)
-        self._finish(HandshakeState.FAILED, error, reply)
+        self._finish(HandshakeState.FAILED, error, no_because("it timed out"))
 
     def _accept_requests(self) -> None:
         while self._requests:
-            cm_id, (request, greeting) = self._requests.popitem()
+            cm_id, arrival = self._requests.popitem()
             cm_id.context = None
+            if arrival.exchange and self._must_challenge(arrival.exchange):
+                arrival.turn_down(Greeting(Kind.CHALLENGE))
+                self.keys.append(arrival.exchange.next_key)
+                self._responses_due += 1
+                continue
             try:
-                rail = self._accept(request, greeting)
+                rail = self._accept(arrival)
             except BaseException as raised:
-                turn_down(cm_id, refusal("it cannot set up a connection", greeting is not None))
+                arrival.turn_down(no_because("it cannot set up a connection"))
                 error = as_rdma_error(raised)
                 self._fail_if_last(error or ConnectionClosed("accepting it was interrupted"))
                 if error is None:
@@ -130,21 +160,29 @@ class Handshake:
             else:
                 self._on_rail_change(rail)
 
-    def _accept(self, request: Event, greeting: Greeting | None) -> Rail:
-        cm_id, asked = request.id, request.param
+    def _must_challenge(self, exchange: Exchange) -> bool:
+        if exchange.request.kind == Kind.REQUEST:
+            return exchange.proven and self._domain is not None
+        return exchange.request.kind == Kind.KNOCK
+
+    def _accept(self, arrival: Arrival) -> Rail:
+        cm_id, asked, exchange = arrival.event.id, arrival.event.param, arrival.exchange
         rail = Rail(cm_id, self._config, self._domain)
         try:
-            rail.meet(greeting or request.private_data, asked.initiator_depth)
+            # Only the first attempt need bring the client's data.
+            offer = exchange and exchange.request._replace(private_data=self.private_data)
+            rail.meet(offer or arrival.event.private_data, asked.initiator_depth)
             rail.setup["request"] = self.accepted_at - self.arrived_at
             rail.setup["create_qp"] = time.monotonic() - self.accepted_at
-            answer = rail.greeting(Kind.ACCEPT)._replace(private_data=self._answer)
+            answer = rail.greeting(Kind.ACCEPT)
+            answer = answer._replace(private_data=self._answer, number=self._config.rails)
             cm_id.accept(
-                answer.encode() if greeting else self._answer,
+                arrival.encode(answer),
                 responder_resources=min(rail.depths[0], asked.responder_resources),
                 initiator_depth=min(rail.depths[1], asked.initiator_depth),
             )
             rail.observe(self._on_rail_change)
-            self._rails.append(rail)
+            self._rails[rail] = exchange
         except BaseException as error:
             rail.end(ConnectionClosed(str(error)))
             raise
@@ -155,27 +193,41 @@ class Handshake:
         if rail not in self._rails:
             return
         if ready:
-            self._rails.remove(rail)
-            self.winner = rail
-            rail.setup["handshake"] = time.monotonic() - self.accepted_at - rail.setup["create_qp"]
-            self._finish(HandshakeState.ESTABLISHED, None, _ANOTHER_HAS_WON)
+            self._on_commit(rail, self._rails.pop(rail))
         elif ended := rail.ended:
-            self._rails.remove(rail)
+            del self._rails[rail]
             message = f"the handshake with {self.peer_address} failed: {ended}"
             self._fail_if_last(type(ended)(message, ended.errno))
 
-    def _fail_if_last(self, error: RdmaError) -> None:
-        if not self._requests and not self._rails:
-            self._finish(HandshakeState.FAILED, error, b"")
+    def _on_commit(self, rail: Rail, exchange: Exchange | None) -> None:
+        if exchange:
+            try:
+                exchange.take_commit(rail.proof)
+            except BadProof:
+                error = Unauthorized("the client did not prove that it knows the secret")
+                rail.end(error)
+                return self._fail_if_last(error, HandshakeState.REFUSED)
+            self.session = Session(exchange, self._config.rails)
+        self.winner = rail
+        rail.setup["handshake"] = time.monotonic() - self.accepted_at - rail.setup["create_qp"]
+        self._finish(HandshakeState.ESTABLISHED, None, _ANOTHER_HAS_WON)
 
-    def _finish(self, state: HandshakeState, error: RdmaError | None, last_word: bytes) -> None:
+    def _fail_if_last(
+        self, error: RdmaError, state: HandshakeState = HandshakeState.FAILED
+    ) -> None:
+        if not self._requests and not self._rails and self._responses_due <= 0:
+            self._finish(state, error, None)
+
+    def _finish(
+        self, state: HandshakeState, error: RdmaError | None, last_word: Greeting | None
+    ) -> None:
         if self.state not in (HandshakeState.PENDING, HandshakeState.ACCEPTING):
             return
         self.state, self.error, self.last_word = state, error, last_word
-        while self._requests:
-            turn_down(self._requests.popitem()[0], last_word)
+        while last_word and self._requests:
+            self._requests.popitem()[1].turn_down(last_word)
         while self._rails:
-            self._rails.pop().end(ConnectionClosed("the client did not commit to it"))
+            self._rails.popitem()[0].end(ConnectionClosed("the client did not commit to it"))
         self._on_finish(self)
 
 

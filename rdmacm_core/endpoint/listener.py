@@ -27,7 +27,7 @@ from rdmacm_core.verbs import BufferLike, as_bytes
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ListenerStats:
-    """A snapshot of a listener's clients. The first three only grow."""
+    """A snapshot of a listener's clients. All but `waiting` and `open` only grow."""
 
     accepted: int
     """Clients that completed their handshake."""
@@ -39,6 +39,8 @@ class ListenerStats:
     """Clients that have asked, and whose connection the application does not have yet."""
     open: int
     """The accepted connections that have not ended."""
+    unauthorized: int = 0
+    """Those of `refused` that did not prove the listener's secret, or had one when it has none."""
 
 
 class ListenerBase:
@@ -72,6 +74,7 @@ class ListenerBase:
                 failed=outcomes[HandshakeState.FAILED],
                 waiting=self._queue.waiting,
                 open=len(self._queue.open_rails),
+                unauthorized=self._queue.unauthorized,
             )
 
     def fileno(self) -> int:

@@ -17,7 +17,7 @@ def frame(kind, body=b"", credits=0, word=0, size=0):
 
 
 def greeting(nonce=b"12345678", version=2, features=3, credits=32, data=b"", trailer=b""):
-    head = b"\xd2\x4d" + struct.pack("!BBBBH", version, 1, features, len(data), credits)
+    head = b"\xd2\x4d" + struct.pack("!BBBBH", version, 8, features, len(data), credits)
     return head + (4160).to_bytes(3) + (1 << 30).to_bytes(5) + nonce + data + trailer
 
 

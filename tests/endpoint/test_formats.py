@@ -44,7 +44,9 @@ def test_any_token_round_trips_or_is_refused(start, rest):
 
 @parser_settings
 @given(
-    st.sampled_from([b"", b"\xd2\x4d", b"\xd2\x4d\2\1", b"\xd2\x4d\2\2\3\0"]),
+    st.sampled_from(
+        [b"", b"\xd2\x4d", b"\xd2\x4d\2\x08", b"\xd2\x4d\2\2\3\0", b"\xd2\x4d\2\3\x60\0"]
+    ),
     st.binary(max_size=60),
 )
 def test_any_greeting_round_trips_or_is_a_violation(start, rest):
@@ -85,7 +87,7 @@ def test_a_whole_conversation(ends):
 def test_a_newer_client_with_unknown_features_is_answered_in_our_version(ends):
     listener = ends.listen()
     ends.submit(listener.accept, PATIENCE)
-    assert scripted.dial(ends, listener, version=9, features=0xC3).private_data[2] == 2
+    assert scripted.dial(ends, listener, version=9, features=0x83).private_data[2] == 2
 
 
 def test_an_older_client_is_told_both_versions(ends):
