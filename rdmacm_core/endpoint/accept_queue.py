@@ -26,7 +26,7 @@ from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.binding import open_roots
+from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
 from rdmacm_core.endpoint.handshake import Arrival, Handshake, HandshakeState, turn_down
 from rdmacm_core.endpoint.memory import Domain
@@ -81,10 +81,7 @@ class AcceptQueue:
         self._log = ThrottledLog(log)
         self._generation = service.generation
         channel = DirectChannel(self._on_event)
-        self.roots: list[CmId] = []
-        service.run_patiently(
-            lambda: self.roots.extend(open_roots(config, addresses, private_data, channel))
-        )
+        self.roots = service.run_patiently(lambda: Roots(config, addresses, private_data, channel))
 
     @property
     def closed(self) -> bool:
@@ -170,8 +167,7 @@ class AcceptQueue:
             self._pings.close()
             while self._established:
                 self._established.popleft().abort()
-            while self.roots:
-                self.roots.pop().close()
+            self.roots.close()
             self._changed()
             if error is None:
                 self.bell.close()
@@ -308,8 +304,7 @@ class AcceptQueue:
         if root in self.roots:
             error = DeviceRemoved(f"the device under the listener at {root.local_address} is gone")
             log.warning("%s", error)
-            self.roots.remove(root)
-            root.close()
+            self.roots.drop(root)
             if not self.roots:
                 self.close(error)
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from rdmacm_core.address import NAME_TIMEOUT, Address
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.accept_queue import AcceptQueue
-from rdmacm_core.endpoint.binding import addresses_of, local_addresses, needs_lookup
+from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
@@ -46,17 +46,16 @@ class ListenerStats:
 class ListenerBase:
     def __init__(self, queue: AcceptQueue) -> None:
         self._queue = queue
-        self._addresses = tuple(addresses_of(queue.roots))
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """The real addresses, one for each transport that opened."""
-        return self._addresses
+        """The real addresses, one for each transport that has opened so far."""
+        return self._queue.roots.addresses
 
     @property
     def port(self) -> int:
         """The port that it listens on, or 0 if its addresses have none."""
-        return next((address.port for address in self._addresses if address.port), 0)
+        return next((address.port for address in self.addresses if address.port), 0)
 
     @property
     def closed(self) -> bool:
@@ -88,14 +87,14 @@ class ListenerBase:
         self._queue.close()
 
     def __repr__(self) -> str:
-        return f"<Listener {' '.join(map(str, self._addresses))}{' closed' * self.closed}>"
+        return f"<Listener {' '.join(map(str, self.addresses))}{' closed' * self.closed}>"
 
     def __del__(self, service: Any = service) -> None:
         if not self._queue.closed:
             service.call_soon(self._queue.close)
 
     def _timed_out(self, timeout: float | None) -> Timeout:
-        return Timeout(f"no client came to {self._addresses[0]} within {timeout or 0:g} s")
+        return Timeout(f"no client came to {self.addresses[0]} within {timeout or 0:g} s")
 
 
 class RequestBase:
