@@ -16,6 +16,7 @@ from rdmacm_core.errors import (
     Refused,
     Rejected,
     Timeout,
+    Unauthorized,
     Unreachable,
     Unsupported,
 )
@@ -94,6 +95,7 @@ __all__ = [
     "Stats",
     "Timeout",
     "Transfer",
+    "Unauthorized",
     "Unreachable",
     "Unsupported",
     "connect",
