@@ -41,7 +41,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         verbs = device.verbs
         self._invalidated = lib.IBV_WC_WITH_INV | device.provider.invalidated_flag
         self._epoll: select.epoll | None = None
-        self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs})
+        self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs, "gpus": device.gpus})
         if not (channel := verbs.ibv_create_comp_channel(device.context)):
             raise failure(f"create a completion channel on {device.name}")
         native.channel = channel

@@ -57,11 +57,12 @@ def capabilities_of(most: Capabilities, attr: Any, port_attr: Any) -> Capabiliti
         ece=most.ece and bool(libs.cm.rdma_set_local_ece),
         send_with_invalidate=most.send_with_invalidate and provider.send_with_invalidate,
         memory_windows=most.memory_windows and windows,
+        windows_enforce_bounds=provider.windows_enforce_bounds,
         solicited_events=most.solicited_events and provider.solicited_events,
         unreliable_connections=most.unreliable_connections and provider.unreliable_connections,
         reports_read_depths=provider.reports_read_depths,
         relaxed_ordering=bool(libs.verbs.ibv_reg_mr_iova2) and not provider.emulated,
-        device_memory=bool(libs.verbs.ibv_reg_dmabuf_mr) and provider.device_memory,
+        device_memory=provider.device_memory,
         max_read_depth=read_depth,
         max_sge=max_sge,
         max_read_sge=min(max(attr.max_sge_rd, 1), max_sge),
@@ -93,6 +94,8 @@ class KernelDevice(Device):
         self.iwarp = iwarp
         self.provider = provider_of(self.attr.vendor_id)
         self.events = DeviceEvents(self)
+        self.gpus = ffi.new("struct kernel_gpus *")
+        lib.kernel_attach(ffi.addressof(self.gpus, "guard"))
         self.removed = False
         self.lock = threading.RLock()
         self.handles: dict[Handle, None] = {}

@@ -76,7 +76,7 @@ def _load_copy(inherited: Any) -> Any:
 def failure(step: str, code: int | None = None) -> RdmaOSError:
     """The error for a call that returned `code`, or that left its cause in errno."""
     code = (ffi.errno if code in (None, -1) else abs(code or 0)) or errno.EIO
-    if code in (errno.EOPNOTSUPP, errno.ENOSYS, _KERNEL_ENOTSUPP):
+    if code in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EPROTONOSUPPORT, _KERNEL_ENOTSUPP):
         return Unsupported(f"cannot {step}: the device or kernel does not support it")
     return RdmaOSError(f"cannot {step}: {os.strerror(code)}", code)
 

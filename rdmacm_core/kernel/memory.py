@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rdmacm_core.errors import InvalidArgument
+from rdmacm_core.kernel import pinning
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import read_ah, write_ah
 from rdmacm_core.kernel.handles import Handle, Owner
-from rdmacm_core.kernel.library import failure, pinning_failure
-from rdmacm_core.kernel.pages import own_pages, warn_if_children_would_crash
+from rdmacm_core.kernel.library import failure
+from rdmacm_core.kernel.pages import own_pages
 from rdmacm_core.kernel.queues import KernelQueuePair, KernelSharedQueue
 from rdmacm_core.verbs import (
     GRH_SIZE,
@@ -26,7 +27,6 @@ from rdmacm_core.verbs import (
     QpInit,
     as_bytes,
 )
-from rdmacm_core.verbs.buffers import address_of
 from rdmacm_core.verbs.device_memory import DeviceMemory
 
 if TYPE_CHECKING:
@@ -159,44 +159,29 @@ class KernelDomain(Owner, ProtectionDomain):
         self.regions.clear()
 
     def register_view(self, view: memoryview, access: Access) -> KernelRegion:
-        return self._register_memory(view, access, sink=False)
+        return self.register_memory(view, access)
 
-    def _register_memory(
-        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool
+    def register_memory(
+        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool = False
     ) -> KernelRegion:
-        if isinstance(memory, DeviceMemory):
-            self.device.capabilities.require("device_memory", self.device.name)
-            pin = functools.partial(self._pin_dmabuf, memory)
-            region = KernelRegion(self, memoryview(b""), access, pin, sink)
-            region.address, region.length = memory.address, memory.length
-            return region
-        if not memory:
+        view = memory if isinstance(memory, memoryview) else memoryview(b"")
+        if memory:
+            region = KernelRegion(self, view, access, functools.partial(self.pin, memory), sink)
+        else:
             # Verbs cannot register nothing. These keys open no byte to a peer.
-            return KernelRegion(self, memory, access, lambda _: self.pin(own_pages(1), 0), False)
-        warn_if_children_would_crash(self.device.verbs, memory)
-        return KernelRegion(self, memory, access, functools.partial(self.pin, memory), sink)
+            region = KernelRegion(self, view, access, lambda _: self.pin(own_pages(1), 0), False)
+        if isinstance(memory, DeviceMemory):
+            region.address, region.length = memory.address, memory.length
+        return region
 
-    def pin(self, view: memoryview, flags: int) -> Pinned:
-        """Register a buffer with exactly these flags."""
-        device = self.device
+    def pin(self, memory: memoryview | DeviceMemory, flags: int) -> Pinned:
+        """Register memory with exactly these flags."""
         with self.handle as pd:
-            memory = ffi.cast("void *", address_of(view))
-            if not (mr := device.verbs.ibv_reg_mr(pd, memory, len(view), flags)):
-                raise pinning_failure(f"register {len(view)} bytes on {device.name}")
-            return self._own(mr, view[:])  # A view of our own, which the caller cannot release.
-
-    def _pin_dmabuf(self, memory: DeviceMemory, flags: int) -> Pinned:
-        device, place = self.device, (memory.offset, memory.length, memory.address, memory.fd)
-        with self.handle as pd:
-            if not (mr := device.verbs.ibv_reg_dmabuf_mr(pd, *place, flags)):
-                raise failure(f"register {memory.length} bytes of a dma-buf on {device.name}")
-            return self._own(mr, memory.owner)
-
-    def _own(self, mr: Any, memory: object) -> Pinned:
-        keys = mr.lkey, mr.rkey
-        handle = Handle(self.device, "region", mr, self.device.verbs.ibv_dereg_mr, (self.handle,))
-        handle.keep = memory
-        return handle, *keys
+            mr, deregister, keep = pinning.pin(self.device, pd, memory, flags)
+            keys = mr.lkey, mr.rkey
+            handle = Handle(self.device, "region", mr, deregister, (self.handle,))
+            handle.keep = keep
+            return handle, *keys
 
     def alloc_window(self) -> KernelWindow:
         self.device.capabilities.require("memory_windows", self.device.name)

@@ -35,7 +35,7 @@ from rdmacm_core.verbs import (
     SharedReceiveQueue,
     WcStatus,
 )
-from rdmacm_core.verbs.buffers import address_of
+from rdmacm_core.verbs.buffers import address_of, as_bytes
 from rdmacm_core.verbs.interfaces import ReceiveQueue
 
 if TYPE_CHECKING:
@@ -274,7 +274,7 @@ class KernelQueuePair(_Receiver, QueuePair):
 
     def send_inline(self, data: bytes, wr_id: int = 0, signaled: bool = False) -> None:
         if type(data) is not bytes:
-            data = bytes(memoryview(data))
+            data = bytes(as_bytes(data))
         while result := lib.kernel_send_inline(self._native, data, len(data), wr_id, signaled):
             self._wait_or_raise(result)
 

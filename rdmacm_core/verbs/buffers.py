@@ -1,13 +1,11 @@
 """Turns any contiguous buffer into a flat view of bytes, and finds its address."""
 
-import functools
-import logging
-from pickle import PickleBuffer
 from typing import Any
 
 import _cffi_backend
 
 from rdmacm_core.errors import InvalidArgument
+from rdmacm_core.verbs.order import FORTRAN, STRIDED
 
 BufferLike = Any
 """Anything with the buffer protocol or DLPack, for which Python 3.11 has no type."""
@@ -16,15 +14,14 @@ _ffi = _cffi_backend.FFI()
 _UINTPTR = _ffi.typeof("uintptr_t")
 # Sending references tells a peer nothing, and receiving into them crashes the interpreter.
 _OBJECTS = "the array holds Python objects; convert it to a plain dtype, or pickle it"
-_STRIDED = "the buffer is strided; make it contiguous first, as numpy.ascontiguousarray does"
 
 
 def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
-    """Return a flat view of a buffer's bytes, in memory order and without copying.
+    """Return a flat view of a buffer's bytes, without copying.
 
     The view keeps the memory alive and in place. Raises `TypeError` for what is no buffer, and
-    `InvalidArgument` for one that is strided, holds Python objects, or is read-only although
-    `writable` is set.
+    `InvalidArgument` for one that is strided or in Fortran order, holds Python objects, or is
+    read-only although `writable` is set.
     """
     if type(buffer) is bytearray or (type(buffer) is bytes and not writable):
         return memoryview(buffer)
@@ -41,7 +38,7 @@ def as_bytes(buffer: BufferLike, *, writable: bool = False) -> memoryview:
 
         view = view_tensor(buffer)
     except BufferError:
-        raise InvalidArgument(_STRIDED) from None
+        raise InvalidArgument(STRIDED) from None
     except InvalidArgument:
         raise
     except ValueError as error:
@@ -62,22 +59,19 @@ def _flatten(view: memoryview) -> memoryview:
     # The names of a format's fields stand between colons.
     if "O" in view.format and "O" in "".join(view.format.split(":")[::2]):
         raise InvalidArgument(_OBJECTS)
-    # Never hold an export of a memoryview: before 3.13, collecting a cycle with both crashes.
-    if view.c_contiguous:
-        return view.cast("B") if view.nbytes else memoryview(bytearray())
-    if not view.f_contiguous or len(whole := PickleBuffer(view.obj).raw()) != view.nbytes:
-        raise InvalidArgument(_STRIDED)
-    _warn_of_fortran_order()
-    return whole.toreadonly() if view.readonly else whole
+    if not view.c_contiguous:
+        raise InvalidArgument(FORTRAN if view.f_contiguous else STRIDED)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
-@functools.cache
-def _warn_of_fortran_order() -> None:
-    logging.getLogger("rdmacm.buffers").warning(
-        "an array in Fortran order, such as a.T, is transferred in memory order, so an array in "
-        "C order at the other end has its values shuffled; use numpy.ascontiguousarray, or give "
-        "both ends the same order (this is logged once)"
-    )
+def byte_range(index: slice, length: int) -> tuple[int, int]:
+    """Start and length of a slice. Unlike a list's slice, one that overruns is an error."""
+    if not isinstance(index, slice) or index.step not in (None, 1):
+        raise InvalidArgument("a region takes a slice of bytes with no step, such as [0:4096]")
+    start, stop, _ = index.indices(length)
+    if stop < start or any(abs(end or 0) > length for end in (index.start, index.stop)):
+        raise InvalidArgument(f"[{index.start}:{index.stop}] is outside a region of {length} bytes")
+    return start, stop - start
 
 
 def address_of(view: memoryview) -> int:

@@ -1,29 +1,48 @@
-"""Memory that the CPU cannot address, such as a GPU's. An adapter reaches it through a dma-buf."""
+"""Memory that the CPU cannot address: part of a dma-buf, or of an allocation on a GPU."""
 
-import contextlib
-import ctypes
-import functools
+import copy
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Self
 
-from rdmacm_core.errors import InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core.errors import InvalidArgument, InvalidState
+from rdmacm_core.verbs.buffers import byte_range
+from rdmacm_core.verbs.cuda import Gpu, gpu_of
+from rdmacm_core.verbs.order import require_c_order
+from rdmacm_core.verbs.torch_storage import hold_memory, is_tensor
 
-# From cuda.h.
-_SYNC_MEMOPS, _DEVICE_ORDINAL = 6, 9
-_DMA_BUF_FD = 1
-_NOT_SUPPORTED = 801
+
+class _Descriptor:
+    """Our own for one dma-buf, however many regions lie in it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = os.dup(fd)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+
+_descriptors = weakref.WeakValueDictionary[tuple[int, ...], _Descriptor]()
+
+
+def _descriptor_of(fd: int) -> _Descriptor:
+    try:
+        status = os.fstat(fd)
+        identity = status.st_dev, status.st_ino
+        return _descriptors.get(identity) or _descriptors.setdefault(identity, _Descriptor(fd))
+    except (OSError, OverflowError) as error:
+        raise InvalidArgument(f"cannot use descriptor {fd} as a dma-buf: {error}") from None
 
 
 class DeviceMemory:
-    """Part of a dma-buf. It has a descriptor of its own until `close`, which regions outlive."""
+    """`length` bytes of a dma-buf, which requests name by `address`. Slice it by bytes."""
 
-    fd = -1
     readonly = False
     owner: object = None
-    """What keeps the memory allocated, for as long as a region needs it."""
+    """What a region must hold to keep the memory allocated."""
+    _descriptor: _Descriptor | None = None
 
     def __init__(self, fd: int, length: int, offset: int = 0, address: int | None = None) -> None:
         address = offset if address is None else address
@@ -38,98 +57,118 @@ class DeviceMemory:
             raise InvalidArgument(
                 f"address {address:#x} and offset {offset:#x} must lie at the same place in a page"
             )
-        self.length, self.offset, self.address = length, offset, address
-        try:
-            self.fd = os.dup(fd)
-        except (OSError, OverflowError) as error:
-            raise InvalidArgument(f"cannot use descriptor {fd} as a dma-buf: {error}") from None
+        self.address, self.length = address, length
+        self._origin = address - offset
+        self._descriptor = _descriptor_of(fd)
 
     def __len__(self) -> int:
         return self.length
 
+    def __getitem__(self, index: slice) -> Self:
+        part = copy.copy(self)
+        start, part.length = byte_range(index, self.length)
+        part.address += start
+        return part
+
+    @contextmanager
+    def dmabuf(self) -> Iterator[tuple[int, int]]:
+        """A descriptor that is good inside the block, and the offset of our first byte in it."""
+        if (descriptor := self._descriptor) is None:
+            raise InvalidState("the region is closed")
+        yield descriptor.fd, self.address - self._origin
+
+    def witness(self) -> "DeviceMemory":
+        """Return a byte on the same device. Once a READ of it is answered, earlier WRITEs are in.
+
+        We can allocate nothing beside a bare dma-buf, so there it is the first byte.
+        """
+        return self[:1]
+
     def close(self) -> None:
-        if (fd := self.__dict__.pop("fd", None)) is not None:
+        """Let go of the memory. Its slices and regions hold it by themselves."""
+        self._descriptor = self.owner = None
+
+
+class _Allocation:
+    """Keeps a CUDA array's memory in place for as long as it lives."""
+
+    def __init__(self, address: int, array: object) -> None:
+        self.gpu, self._array = gpu_of(address), array
+        self.gpu.complete_copies(address)
+        hold_memory(array, self)
+
+
+class GpuMemory(DeviceMemory):
+    """CUDA memory under its own address. It becomes a dma-buf only while it is being registered."""
+
+    _allocation: _Allocation | None
+
+    def __init__(self, address: int, length: int, array: object = None) -> None:
+        self.address, self.length = address, length
+        self.owner = self._allocation = _Allocation(address, array)
+
+    @property
+    def gpu(self) -> Gpu:
+        """The GPU that it lies on."""
+        if self._allocation is None:
+            raise InvalidState("the region is closed")
+        return self._allocation.gpu
+
+    @contextmanager
+    def dmabuf(self) -> Iterator[tuple[int, int]]:
+        fd = self.gpu.export(self.address, self.length)
+        try:
+            yield fd, self.address % mmap.PAGESIZE
+        finally:
             os.close(fd)
 
-    __del__ = close
+    def witness(self) -> "GpuMemory":
+        return GpuMemory(self.gpu.spare_page, 1)
+
+    def close(self) -> None:
+        self.owner = self._allocation = None
 
 
 def is_on_gpu(buffer: Any) -> bool:
-    # torch refuses to describe a tensor that requires a gradient.
+    # torch raises if it is asked to describe a tensor that needs a gradient, or has 8-bit floats.
     return getattr(buffer, "is_cuda", False) or hasattr(buffer, "__cuda_array_interface__")
 
 
-def export_from_gpu(array: Any, *, writable: bool) -> DeviceMemory:
-    """Return the bytes of a contiguous CUDA tensor or array, under their own address."""
-    source = array.detach() if getattr(array, "requires_grad", False) else array
-    described = source.__cuda_array_interface__
-    shape, (address, readonly) = described["shape"], described["data"]
-    length = int(described["typestr"][2:].partition("[")[0])
+def export_from_gpu(array: Any, *, writable: bool) -> GpuMemory:
+    """Return the bytes of a contiguous CUDA tensor or array, and keep them allocated."""
+    describe = _describe_tensor if is_tensor(array) else _describe_array
+    address, shape, strides, item_size, readonly = describe(array)
     if readonly and writable:
         raise InvalidArgument("the array is read-only, and this access would write it")
     if not math.prod(shape):
         raise InvalidArgument("the array is empty, so it has no memory on the GPU to register")
-    strides = described.get("strides") or [None] * len(shape)
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if extent != 1 and stride not in (None, length):
-            raise InvalidArgument("the array is strided; make it contiguous first")
-        length *= extent
-    offset = address % mmap.PAGESIZE
-    pages = -(-(offset + length) // mmap.PAGESIZE) * mmap.PAGESIZE
-    fd = _driver(os.environ.get("RDMACM_LIBCUDA", "libcuda.so.1")).export(address, pages)
-    try:
-        memory = DeviceMemory(fd, length, offset, address)
-    finally:
-        os.close(fd)
-    memory.readonly, memory.owner = readonly, source
+    if strides:
+        require_c_order(shape, strides, item_size)
+    memory = GpuMemory(address, math.prod(shape) * item_size, array)
+    memory.readonly = readonly
     return memory
 
 
-class _Driver:
-    """NVIDIA's driver library. Whoever allocated the memory has initialised it."""
+_Description = tuple[int, list[int], list[int] | None, int, bool]
 
-    def __init__(self, file: str) -> None:
-        try:
-            self._library = ctypes.CDLL(file)
-        except OSError as error:
-            raise Unsupported(f"cannot load NVIDIA's driver library: {error}") from None
-        if not hasattr(self._library, "cuMemGetHandleForAddressRange"):
-            raise Unsupported(f"{file} is too old for dma-buf, which came with CUDA 11.7")
 
-    def export(self, address: int, size: int) -> int:
-        """A descriptor for `size` bytes from the start of the page that holds `address`."""
-        pointer, fd, on = ctypes.c_uint64(address), ctypes.c_int(), ctypes.c_uint(1)
-        with self._context_of(pointer):
-            # A synchronous copy must be in place when it returns. Mapped memory refuses the flag.
-            self._library.cuPointerSetAttribute(ctypes.byref(on), _SYNC_MEMOPS, pointer)
-            pages = ctypes.c_uint64(address - address % mmap.PAGESIZE), ctypes.c_size_t(size)
-            kind = _DMA_BUF_FD, ctypes.c_uint64(0)
-            self._call("cuMemGetHandleForAddressRange", ctypes.byref(fd), *pages, *kind)
-        return fd.value
+def _describe_array(array: Any) -> _Description:
+    described = array.__cuda_array_interface__
+    address, readonly = described["data"]
+    kind, count = described["typestr"][1], int(described["typestr"][2:].partition("[")[0])
+    item_size = 4 * count if kind == "U" else count
+    return address, described["shape"], described.get("strides"), item_size, readonly
 
-    @contextlib.contextmanager
-    def _context_of(self, pointer: ctypes.c_uint64) -> Iterator[None]:
-        """The calling thread may have no context, or another GPU's."""
-        ordinal, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
-        self._call("cuPointerGetAttribute", ctypes.byref(ordinal), _DEVICE_ORDINAL, pointer)
-        self._call("cuDeviceGet", ctypes.byref(device), ordinal)
-        with contextlib.ExitStack() as undo:
-            self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-            undo.callback(self._library.cuDevicePrimaryCtxRelease_v2, device)
-            self._call("cuCtxPushCurrent_v2", context)
-            undo.callback(self._library.cuCtxPopCurrent_v2, ctypes.byref(context))
-            yield
 
-    def _call(self, function: str, *arguments: object) -> None:
-        if not (code := getattr(self._library, function)(*arguments)):
-            return
-        name = ctypes.c_char_p(b"an unknown error")
-        self._library.cuGetErrorName(code, ctypes.byref(name))
-        raise (Unsupported if code == _NOT_SUPPORTED else RdmaOSError)(
-            f"cannot export GPU memory: {function} gave {os.fsdecode(name.value or b'')} ({code}); "
-            "dma-buf needs Linux 5.12, NVIDIA's open kernel modules, a GPU with GPUDirect RDMA, "
-            "and memory that is not managed"
+def _describe_tensor(tensor: Any) -> _Description:
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidArgument(
+            "the tensor's values are not those in its memory; pass "
+            "tensor.resolve_conj().resolve_neg()"
         )
-
-
-_driver = functools.cache(_Driver)
+    try:
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return tensor.data_ptr(), list(tensor.shape), strides, size, False
+    except RuntimeError as error:
+        raise InvalidArgument(f"the tensor cannot be shared: {error}") from error

@@ -7,6 +7,7 @@ from typing import Any
 import _cffi_backend
 
 from rdmacm_core.errors import InvalidArgument
+from rdmacm_core.verbs.order import require_c_order
 from rdmacm_core.verbs.torch_storage import hold_memory
 
 # Device types whose memory is the host's: plain, pinned by CUDA, pinned by ROCm.
@@ -52,20 +53,20 @@ def view_tensor(source: Any) -> memoryview:
     """A flat view of a contiguous CPU tensor's bytes, which keeps the tensor alive."""
     if hasattr(source, "__dlpack_device__"):
         _require_host_memory(source.__dlpack_device__()[0])
-    if getattr(source, "requires_grad", False):
-        source = source.detach()  # The same memory, which torch will then export.
-    capsule = _export(source)
+    # torch exports no tensor that needs a gradient. This one has the same memory.
+    exported = source.detach() if getattr(source, "requires_grad", False) else source
+    capsule = _export(exported)
     tensor, flags = _open(capsule)
     _require_host_memory(tensor.device_type)
     shape = tensor.shape[: tensor.ndim]
-    if tensor.strides and all(shape) and not _is_compact(shape, tensor.strides[: tensor.ndim]):
-        raise InvalidArgument("the tensor is strided; make it contiguous first")
+    if tensor.strides:
+        require_c_order(shape, tensor.strides[: tensor.ndim], 1)
     element_bits = (max(tensor.bits, 8) if flags & _PADDED else tensor.bits) * tensor.lanes
     size = -(-math.prod(shape) * element_bits // 8)
     if size:
         # The capsule is left unconsumed, so it frees the tensor when this closure lets it go.
         start = _ffi.gc(_ffi.cast("char *", tensor.data + tensor.byte_offset), lambda _: capsule)
-        hold_memory(source, start)
+        hold_memory(source, start, exported)
         view = memoryview(_ffi.buffer(start, size))
     else:
         view = memoryview(bytearray())
@@ -100,12 +101,3 @@ def _require_host_memory(device_type: int) -> None:
             f"the tensor is not in CPU memory (DLPack device type {int(device_type)}); "
             "copy it to the CPU first"
         )
-
-
-def _is_compact(shape: list[int], strides: list[int]) -> bool:
-    expected = 1
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if extent != 1 and stride != expected:
-            return False
-        expected *= extent
-    return True

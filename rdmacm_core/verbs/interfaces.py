@@ -11,14 +11,17 @@ Registering, closing a region, posting, polling, arming and waking may be called
 
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import closing
 from typing import Self
 
 from rdmacm_core.errors import InvalidArgument, Unsupported
 from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes
+from rdmacm_core.verbs.buffers import byte_range as byte_range
 from rdmacm_core.verbs.capabilities import Capabilities
 from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
 from rdmacm_core.verbs.events import AsyncEvent, AsyncEventQueue
+from rdmacm_core.verbs.torch_storage import placement_check
 from rdmacm_core.verbs.values import (
     Access,
     AhAttr,
@@ -52,16 +55,6 @@ class Closeable(ABC):
         self.close()
 
 
-def byte_range(index: slice, length: int) -> tuple[int, int]:
-    """Start and length of a slice. Unlike a list's slice, one that overruns is an error."""
-    if not isinstance(index, slice) or index.step not in (None, 1):
-        raise InvalidArgument("a region takes a slice of bytes with no step, such as [0:4096]")
-    start, stop, _ = index.indices(length)
-    if stop < start or any(abs(end or 0) > length for end in (index.start, index.stop)):
-        raise InvalidArgument(f"[{index.start}:{index.stop}] is outside a region of {length} bytes")
-    return start, stop - start
-
-
 class MemoryRegion(Closeable):
     """Registered memory. A backend sets the keys; its `close` revokes them and then calls ours."""
 
@@ -69,6 +62,7 @@ class MemoryRegion(Closeable):
     """The key by which our own requests name it."""
     rkey: int
     """The key by which a peer's requests name it."""
+    _check_placement: Callable[[], None] | None = None
 
     def __init__(self, view: memoryview, access: Access) -> None:
         self.view = view
@@ -84,6 +78,8 @@ class MemoryRegion(Closeable):
         return self.length
 
     def __getitem__(self, index: slice) -> Sge:
+        if self._check_placement:
+            self._check_placement()
         start, length = byte_range(index, self.length)
         return Sge(self.address + start, length, self.lkey)
 
@@ -323,11 +319,14 @@ class ProtectionDomain(Closeable):
         `access` would let be written.
         """
         access = self._checked_access(access)
-        if self._takes_from_gpu(buffer):
-            with closing(export_from_gpu(buffer, writable=bool(access & _WRITABLE))) as memory:
-                return self._register_memory(memory, access, sink=True)
-        view = as_bytes(buffer, writable=bool(int(access) & _WRITABLE))
-        return self._register_memory(view, access, sink=True)
+        writable = bool(int(access) & _WRITABLE)
+        if self.takes_from_gpu(buffer):
+            with closing(export_from_gpu(buffer, writable=writable)) as memory:
+                region = self.register_memory(memory, access, sink=True)
+        else:
+            region = self.register_memory(as_bytes(buffer, writable=writable), access, sink=True)
+        region._check_placement = placement_check(buffer)
+        return region
 
     def register_dmabuf(
         self,
@@ -346,7 +345,7 @@ class ProtectionDomain(Closeable):
         `InvalidArgument` for a number that cannot be right.
         """
         with closing(DeviceMemory(fd, length, offset, address)) as memory:
-            return self._register_memory(memory, self._checked_access(access), sink=True)
+            return self.register_memory(memory, self._checked_access(access), sink=True)
 
     def _checked_access(self, access: Access) -> Access:
         flags, capabilities = int(access), self.device.capabilities
@@ -360,18 +359,29 @@ class ProtectionDomain(Closeable):
             flags &= ~_RELAXED
         return Access(flags | bool(flags & _WRITABLE))
 
-    def _takes_from_gpu(self, buffer: BufferLike) -> bool:
-        """Elsewhere a GPU's tensor is left to `as_bytes`, which says to copy it to the CPU."""
+    def takes_from_gpu(self, buffer: BufferLike) -> bool:
+        """Whether the buffer is a CUDA tensor or array that this device can reach."""
+        # Elsewhere a GPU's tensor is left to `as_bytes`, which says to copy it to the CPU.
         if not is_on_gpu(buffer):
             return False
         if not hasattr(buffer, "__dlpack__"):
             self.device.capabilities.require("device_memory", self.device.name)
         return self.device.capabilities.device_memory
 
+    _takes_from_gpu = takes_from_gpu
+
     def _register_memory(
         self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool
     ) -> MemoryRegion:
-        """With `sink`, the region must be fit to become a READ's destination."""
+        return self.register_memory(memory, access, sink=sink)
+
+    def register_memory(
+        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool = False
+    ) -> MemoryRegion:
+        """Register a flat view or device memory with exactly this access, which is not checked.
+
+        With `sink` it also gets what the device needs of a READ's destination.
+        """
         if isinstance(memory, DeviceMemory):
             raise Unsupported(f"device {self.device.name} lacks the capability 'device_memory'")
         return self.register_view(memory, access)

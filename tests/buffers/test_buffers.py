@@ -3,8 +3,7 @@
 import asyncio
 import ctypes
 import gc
-import subprocess
-import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -53,7 +52,8 @@ def test_any_plain_dtype_is_sent_filled_and_registered_as_its_bytes(pair, dtype,
 
 def test_an_array_with_no_format_is_checked_like_any_other():
     times = np.arange(6).reshape(2, 3).astype("datetime64[s]")
-    assert as_bytes(times.T) == times.tobytes()
+    with pytest.raises(rdma.InvalidArgument, match="Fortran order"):
+        as_bytes(times.T)
     with pytest.raises(rdma.InvalidArgument, match="strided"):
         as_bytes(times[:, ::2])
     times.flags.writeable = False
@@ -116,24 +116,30 @@ def test_an_error_says_which_buffer_of_a_list_and_moves_nothing(api, rails):
     asyncio.run(main())
 
 
-def test_fortran_order_goes_in_memory_order_with_one_warning():
-    program = """
-import asyncio, numpy as np
-from rdmacm_core import aio
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
 
-async def main():
-    async with aio.listen("iwarp://127.0.0.1:0") as listener:
-        ends = await asyncio.gather(aio.connect(listener.addresses[0]), listener.accept())
-        async with ends[0], ends[1]:
-            a = np.arange(6, dtype="u1").reshape(2, 3)
-            for array in (a.T, memoryview(a.T), [a.T]):
-                await ends[0].send(array)
-                assert await ends[1].recv() == a.tobytes()
 
-asyncio.run(main())
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("Fortran order")) == (0, 1), done.stderr
+@pytest.mark.parametrize("wrap", [np.asarray, memoryview, OnlyDlpack])
+def test_fortran_order_is_refused_wherever_a_buffer_is_taken(pair, wrap):
+    client, server = pair
+    array = np.arange(6, dtype="u1").reshape(2, 3)
+    client.send(array)
+    for call in (
+        server.send,
+        lambda buffer: server.send([b"head", buffer]),
+        server.recv_into,
+        server.register,
+        rdma.Domain().register,
+        rdma.RemoteRegion.from_bytes,
+        lambda buffer: rdma.connect("iwarp://127.0.0.1:1", private_data=buffer),
+    ):
+        with pytest.raises(rdma.InvalidArgument, match=r"Fortran order.*ascontiguousarray"):
+            call(wrap(array.T))
+    assert server.recv(timeout=30) == array.tobytes()
+    server.send(wrap(array[:1].T))  # A single column is in both orders.
+    assert client.recv(timeout=30) == array[0].tobytes()
 
 
 @pytest.fixture
@@ -183,6 +189,70 @@ def test_a_registered_tensor_that_moves_leaves_its_old_memory_alive(pair, torch,
         client.write(client.register(b"abcd"), remote, timeout=30)
         client.read(client.register(back), remote, timeout=30)
     assert back == b"abcd" and tensor.is_shared() and tensor[:4].tolist() == [1] * 4
+
+
+def may_grow(tensor):
+    try:
+        tensor.untyped_storage().resize_(1 << 20)
+    except RuntimeError as error:
+        assert "not resizable" in str(error)
+        return False
+    return True
+
+
+@pytest.mark.torch
+def test_a_numpy_view_from_while_it_was_registered_never_dangles(pair, torch):
+    tensor = torch.ones(1000)
+    with pair[0].register(tensor):
+        array = tensor.numpy()
+    assert not may_grow(tensor)
+    pair[0].send(tensor)
+    assert not may_grow(tensor)
+    assert array.ctypes.data == tensor.data_ptr() and array.sum() == 1000
+
+
+@pytest.mark.torch
+def test_a_numpy_view_from_during_a_call_never_dangles(torch):
+    tensor = torch.ones(1000)
+    with as_bytes(tensor):
+        array = tensor.numpy()
+    assert not may_grow(tensor) and array.sum() == 1000
+
+
+@pytest.mark.torch
+def test_views_that_are_known_or_were_there_do_not_keep_a_tensor_from_growing(pair, torch):
+    parameter, whole = torch.nn.Parameter(torch.ones(1000)), torch.ones(1000)
+    pair[0].register(parameter).close()
+    chunks = whole.chunk(4)
+    pair[0].send(chunks[1])
+    assert may_grow(parameter) and may_grow(whole)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_tensor_whose_data_is_replaced_leaves_its_old_memory_alive(pair, torch, shared):
+    tensor = torch.ones(1000).share_memory_() if shared else torch.ones(1000)
+    storage = weakref.ref(tensor.untyped_storage())
+    with pair[0].register(tensor, "w"):
+        tensor.data = torch.zeros(1000)
+        gc.collect()
+        assert storage() is not None
+    gc.collect()
+    assert storage() is None
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("move", ["share_memory_", "set_"])
+@pytest.mark.parametrize("part", [lambda it: it, lambda it: it[10:]], ids=["whole", "view"])
+def test_no_request_can_be_made_from_the_region_of_a_tensor_that_has_moved(torch, move, part):
+    tensor = torch.ones(100)
+    with rdma.CmId(transports="iwarp", backend="soft") as cm_id:
+        cm_id.bind_addr("127.0.0.1:0")
+        region = cm_id.pd.register(registered := part(tensor))
+        assert region[:].length == registered.nbytes
+        getattr(registered if move == "set_" else tensor, move)()
+        with pytest.raises(rdma.InvalidState, match="has moved"):
+            region[:]
 
 
 @pytest.mark.torch

@@ -55,7 +55,7 @@ def test_a_read_only_tensor_is_never_written():
         as_bytes(tensor, writable=True)
 
 
-@pytest.mark.parametrize("array", [np.ones(8)[::2], np.ones(8)[::-1], np.ones((2, 3)).T])
+@pytest.mark.parametrize("array", [np.ones(8)[::2], np.ones(8)[::-1], np.ones((4, 3))[::2].T])
 def test_a_strided_tensor_is_refused(array):
     with pytest.raises(InvalidArgument, match="strided"):
         as_bytes(Tensor(array))

@@ -31,8 +31,8 @@ def test_any_contiguous_buffer_is_sent_and_filled(ends, size):
     mapped = mmap.mmap(-1, size)
     mapped[:] = data
     array = numpy.frombuffer(data, "f4").copy()
-    fortran, records = array.reshape(2, -1).T, array.view([("a", "i4"), ("b", "f8")])
-    for buffer in (mapped, numpy.frombuffer(data, "u2"), fortran, records, Tensor(array)):
+    rows, records = array.reshape(2, -1), array.view([("a", "i4"), ("b", "f8")])
+    for buffer in (mapped, numpy.frombuffer(data, "u2"), rows, records, Tensor(array)):
         sent = ends.submit(client.send, buffer)
         target = numpy.zeros(size // 8)
         assert server.recv_into(Tensor(target), PATIENCE) == size

@@ -63,7 +63,7 @@ def test_a_soft_backend_has_no_device_memory(transport, dmabuf):
 
 
 @on("mlx5-roce")
-def test_a_cuda_array_is_registered_under_its_own_address_and_kept_alive(adapter, gpu):
+def test_a_cuda_array_is_registered_under_its_own_address_and_kept_alive(gpu, adapter):
     client, server = adapter.pair()
     array = GpuArray(gpu.address + 512, (50, 100), "<f4", strides=(400, 4))
     alive, before = weakref.ref(array), holdings()
@@ -81,18 +81,25 @@ def test_a_cuda_array_is_registered_under_its_own_address_and_kept_alive(adapter
 
 
 @on("mlx5-roce")
-def test_a_cuda_array_that_cannot_be_registered_says_why(adapter, gpu, monkeypatch):
+def test_a_cuda_array_that_cannot_be_registered_says_why(gpu, adapter, monkeypatch):
     pd = adapter.bound().id.pd
     for array, why in (
-        (GpuArray(gpu.address, (4, 4), strides=(1, 4)), "strided"),
+        (GpuArray(gpu.address, (4, 4), strides=(1, 4)), "Fortran order"),
+        (GpuArray(gpu.address, (4,), strides=(2,)), "strided"),
+        (GpuArray(4096, (4,)), "does not know this memory"),
         (GpuArray(gpu.address, (0,)), "empty"),
         (GpuArray(gpu.address, (4,), readonly=True), "read-only"),
     ):
         with pytest.raises(InvalidArgument, match=why):
             pd.register(array)
-    gpu.export_error.value = 1
-    with pytest.raises(RdmaOSError, match=r"cuMemGetHandleForAddressRange gave CUDA_ERROR.*5\.12"):
-        pd.register(GpuArray(gpu.address, (4,)))
+    gpu["export_error"] = 1
+    with pytest.raises(
+        RdmaOSError, match=r"5\.12.*ForAddressRange gave CUDA_ERROR.*nvidia-peermem"
+    ):
+        pd.register(gpu.array(4))
+    gpu["is_managed"] = True
+    with pytest.raises(InvalidArgument, match="managed memory"):
+        pd.register(gpu.array(4))
     monkeypatch.setenv("RDMACM_LIBCUDA", "libnot-there.so.1")
     with pytest.raises(Unsupported, match="libnot-there"):
         pd.register(GpuArray(gpu.address, (4,)))
@@ -133,7 +140,7 @@ def test_a_connection_transfers_from_and_to_a_dmabuf(adapter, dmabuf, owner, rai
 
 
 @on("mlx5-roce")
-def test_a_connection_registers_a_cuda_array(adapter, gpu):
+def test_a_connection_registers_a_cuda_array(gpu, adapter):
     client, server = adapter.connections()
     gpu.memory[512:612] = pattern(100)
     region = server.register(GpuArray(gpu.address + 512, (25,), "<f4", readonly=True), "r")

@@ -7,7 +7,7 @@
 
 enum kernel_phase { KERNEL_UNCONNECTED, KERNEL_READY, KERNEL_FAILED };
 
-enum { KERNEL_MAX_SGE = 32, KERNEL_BATCH = 64 };
+enum { KERNEL_MAX_SGE = 32, KERNEL_BATCH = 64, KERNEL_MAX_GPUS = 64 };
 
 struct kernel_guard {
     uint64_t _mutex[8];
@@ -50,11 +50,28 @@ struct kernel_queue {
     struct kernel_ledger sends, receives;
 };
 
+/* A GPU that must be told to flush what an adapter has written. See gpus.c. */
+struct kernel_gpu {
+    void *context;
+    int (*push)(void *context);
+    int (*flush)(int target, int scope);
+    int (*pop)(void **context);
+    size_t regions;
+};
+
+/* Those that have writable regions on one device. */
+struct kernel_gpus {
+    struct kernel_guard guard;
+    unsigned count;
+    struct kernel_gpu each[KERNEL_MAX_GPUS];
+};
+
 struct kernel_cq {
     struct kernel_guard guard;
     const struct kernel_verbs_calls *verbs;
     struct ibv_comp_channel *channel;
     struct ibv_cq *cq;
+    struct kernel_gpus *gpus;
     int bell;     /* An eventfd, for all that the completion channel cannot announce. */
     int doorbell; /* An epoll of both, once somebody has asked for it. */
     bool rung, woken;
@@ -104,6 +121,10 @@ int kernel_cq_sleep(struct kernel_cq *cq, struct ibv_wc *out, int most, double s
 int kernel_cq_arm(struct kernel_cq *cq);
 int kernel_cq_arm_solicited(struct kernel_cq *cq);
 int kernel_cq_wake(struct kernel_cq *cq);
+
+/* One call of each for every region. */
+int kernel_gpus_add(struct kernel_gpus *gpus, const struct kernel_gpu *added);
+void kernel_gpus_remove(struct kernel_gpus *gpus, void *context);
 
 /* The `struct verbs` of messaging/native/verbs.h. */
 const void *kernel_verbs_table(void);

@@ -58,6 +58,9 @@ int ledger_flush(struct kernel_cq *cq, struct ibv_wc *out, int most);
 /* `kernel_queue_fail`, for a caller that holds the queue's guard. */
 int queue_fail(struct kernel_queue *queue, bool again);
 
+/* gpus.c. Call it between taking completions from the provider and passing them on. */
+void gpus_flush(struct kernel_gpus *gpus);
+
 /* poll.c. The first two need the completion queue's guard. */
 
 void cq_ring(struct kernel_cq *cq);

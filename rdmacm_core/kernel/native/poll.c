@@ -29,6 +29,8 @@ static int take_from_provider(struct kernel_cq *cq, struct ibv_wc *out, int most
         for (int index = 0; index < count; index++)
             if (ledger_settle(cq, &out[index]))
                 out[news++] = out[index];
+    if (news)
+        gpus_flush(cq->gpus);
     return news ? news : count < 0 ? -EIO : 0;
 }
 

@@ -1,6 +1,7 @@
 /* Domains, regions and windows, and the adapter's way into a process's memory. */
 #include "standin.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -106,6 +107,30 @@ static bool may_pin_for_writing(uintptr_t start, size_t length)
     return may;
 }
 
+/* Device memory is a file, and is not counted as pinned. */
+static struct ibv_mr *add_device_region(struct ibv_pd *pd, int fd, uint64_t offset, size_t length,
+                                        uint64_t iova, unsigned access)
+{
+    size_t skip = offset % PAGE;
+    char *pages = mmap(NULL, skip + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset - skip);
+    if (pages == MAP_FAILED)
+        return NULL;
+    struct region *region = add_region(pd, pages + skip, length, iova, access);
+    if (region)
+        region->on_device = true;
+    else
+        munmap(pages, skip + length);
+    return (struct ibv_mr *)region;
+}
+
+/* As nvidia-peermem: the file behind an address of gpu.c, or -1. */
+static int ask_for_peer_memory(uintptr_t address, size_t length, uint64_t *offset)
+{
+    void *gpu = dlopen("libstandin-gpu.so", RTLD_NOW | RTLD_NOLOAD);
+    int (*ask)(uint64_t, size_t, uint64_t *) = gpu ? dlsym(gpu, "gpu_peer_memory") : NULL;
+    return ask ? ask(address, length, offset) : -1;
+}
+
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
 {
     char byte, *host = address;
@@ -113,8 +138,13 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
     charge(registration_cost(length));
     ENTER(NULL);
     if (length && (refused || !copy_from(this_process, host, &byte, 1) ||
-                   !copy_from(this_process, host + length - 1, &byte, 1)))
-        return errno = EFAULT, NULL;
+                   !copy_from(this_process, host + length - 1, &byte, 1))) {
+        uint64_t offset;
+        int fd = ask_for_peer_memory((uintptr_t)host, length, &offset);
+        if (fd < 0)
+            return errno = EFAULT, NULL;
+        return add_device_region(pd, fd, offset, length, (uintptr_t)host, access);
+    }
     size_t pages = (uintptr_t)host % PAGE + length;
     if (pin(pages))
         return NULL;
@@ -134,29 +164,22 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
     return ibv_reg_mr(pd, address, length, access);
 }
 
-/* Any file that can be mapped stands for a dma-buf. Device memory is not counted as pinned. */
+/* Any file that can be mapped stands for a dma-buf, which begins at the descriptor's position. */
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
                                  int fd, int access)
 {
     struct stat file;
-    size_t skip = offset % PAGE;
     charge(registration_cost(length));
     ENTER(NULL);
     if (!profile_of(pd->context)->dmabuf)
         return errno = EOPNOTSUPP, NULL;
     if (fstat(fd, &file))
         return NULL;
-    if (iova % PAGE != skip || !S_ISREG(file.st_mode) || offset + length > (uint64_t)file.st_size)
+    offset += lseek(fd, 0, SEEK_CUR);
+    if (iova % PAGE != offset % PAGE || !S_ISREG(file.st_mode) ||
+        offset + length > (uint64_t)file.st_size)
         return errno = EINVAL, NULL;
-    char *pages = mmap(NULL, skip + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset - skip);
-    if (pages == MAP_FAILED)
-        return NULL;
-    struct region *region = add_region(pd, pages + skip, length, iova, access);
-    if (region)
-        region->on_device = true;
-    else
-        munmap(pages, skip + length);
-    return (struct ibv_mr *)region;
+    return add_device_region(pd, fd, offset, length, iova, access);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)
