@@ -18,6 +18,7 @@ _NAME = re.compile(r"[\w.-]+")
 # The resolver reads such a name as C would: 127.0.0.010 is 127.0.0.8, and 10.1.2 is 10.1.0.2.
 _NUMERIC_NAME = re.compile(r"(.*\.)?(\d+|0x[0-9a-f]+)\.?", re.IGNORECASE)
 _VARIABLE = re.compile(r"[${<]|%\w+%")
+_IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,11 @@ class Address:
     """The port, or 0 for none. A listener takes 0 to mean any that is free."""
     transport: str | None = field(default=None, compare=False)
     opaque: bool = False
+
+    def __post_init__(self) -> None:
+        # This is how a dual-stack socket names an IPv4 peer.
+        if self.host.startswith("::ffff:") and self.packed.startswith(_IPV4_MAPPED):
+            object.__setattr__(self, "host", socket.inet_ntoa(self.packed[12:]))
 
     @property
     def family(self) -> socket.AddressFamily:
@@ -74,9 +80,7 @@ class Address:
     def from_sockaddr(cls, sockaddr: tuple[Any, ...]) -> "Address":
         """The reverse of `sockaddr`. An IPv4-mapped address becomes plain IPv4."""
         host = sockaddr[0].partition("%")[0]
-        if host.startswith("::ffff:") and "." in host:
-            host = host.removeprefix("::ffff:")
-        elif len(sockaddr) == 4 and sockaddr[3]:
+        if len(sockaddr) == 4 and sockaddr[3]:
             host = f"{host}%{socket.if_indextoname(sockaddr[3])}"
         return cls(host, sockaddr[1])
 
@@ -88,6 +92,8 @@ class Address:
         """
         text = text.strip()
         _refuse_template_or_list(text)
+        if text.endswith(":") and not text.endswith("::"):
+            raise ConfigError(f"{text!r} lacks its port; for any free one, write {text}0")
         if text.startswith("["):
             host, bracket, rest = text[1:].partition("]")
             if not bracket or rest[:1] not in ("", ":") or _parse_ip(host)[0] != socket.AF_INET6:
@@ -215,6 +221,8 @@ def _refuse_template_or_list(text: str) -> None:
         raise ConfigError(f"{text!r} holds a variable that nothing has expanded")
     if "," in text:
         raise ConfigError(f"{text!r} has a comma; give several addresses as a list of host:port")
+    if re.search(r"[^:]:\d+[\s;]+\S", text):
+        raise ConfigError(f"{text!r} holds several addresses; give them as a list of host:port")
 
 
 def _check_name(host: str) -> None:

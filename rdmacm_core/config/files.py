@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from rdmacm_core.config.environment import read_variables
 from rdmacm_core.config.formats import read_document
-from rdmacm_core.config.layers import build
+from rdmacm_core.config.layers import Layer, build, flatten, is_blank
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
@@ -51,14 +51,34 @@ def load_config(path: str | os.PathLike[str]) -> Mapping[str, EndpointConfig]:
     problems: list[str] = []
     for name, table in tables.items():
         origin = f"endpoints.{name}"
-        layers = [("defaults", defaults), (origin, table), *variables[None], *variables[name]]
         try:
+            layers = [_filled_in("defaults", defaults), _filled_in(origin, table)]
+            layers += [*variables[None], *variables[name]]
             endpoints[name] = build(EndpointConfig, layers, origin)
         except ConfigError as error:
             problems += [f"{path}: {line}" for line in str(error).splitlines()]
     if problems:
         raise ConfigError("\n".join(dict.fromkeys(problems)))
     return MappingProxyType(endpoints)
+
+
+def _filled_in(origin: str, table: object) -> Layer:
+    """Without what a template left empty, unless that means something or might let everyone in."""
+    with as_config_error({"": origin}):
+        settings = flatten(EndpointConfig, table)
+    return origin, {key: value for key, value in settings.items() if not _is_unset(key, value)}
+
+
+def _is_unset(key: str, value: object) -> bool:
+    if not is_blank(value) or key in ("allow", "secret", "secret_file"):
+        return False
+    table, _, name = key.rpartition(".")
+    model = registry.plugin(table).settings if table in registry.names() else EndpointConfig
+    try:
+        EndpointConfig(**{key: value})
+    except ConfigError:
+        return name in model.model_fields and (not table or model is not EndpointConfig)
+    return False
 
 
 def _sections(document: object) -> tuple[object, dict[str, object]]:

@@ -60,15 +60,14 @@ def build(model: type[_Model], layers: Iterable[Layer], whole: str = "") -> _Mod
 
 def read_layer(model: type[Settings], settings: Any) -> dict[str, Any]:
     """One place's settings by flat key. A URL in `address` brings its transport and its query."""
-    names = model._names()
-    layer = _flatten(as_table(settings).items(), names)
+    layer = flatten(model, settings)
     if layer.get("address") is None:
         return layer
     try:
         addresses, query = parse_targets(layer["address"])
     except ConfigError as error:
         raise mistake("address", layer["address"], str(error)) from None
-    from_query = _flatten(query, names)
+    from_query = _flatten(query, model._names())
     if "address" in from_query:
         raise mistake("address", layer["address"], "cannot be set in a URL's query")
     layer = from_query | layer | {"address": addresses}
@@ -90,13 +89,21 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def flatten(model: type[Settings], settings: Any) -> dict[str, Any]:
+    return _flatten(as_table(settings).items(), model._names())
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _flatten(pairs: Iterable[tuple[Any, Any]], names: Mapping[str, str]) -> dict[str, Any]:
     flat = []
     for written, value in pairs:
         head, dot, rest = map(tidy_key, str(written).partition("."))
         key = names.get(head, head) + dot + rest
         if key in registry.names():
-            table = as_table(from_json(value), key)
+            table = as_table(None if is_blank(value) else from_json(value), key)
             flat += [(f"{key}.{tidy_key(name)}", each) for name, each in table.items()]
         else:
             flat.append((key, value))

@@ -81,6 +81,8 @@ def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
         raise ConfigError(f"{quoted(value)} is not a network such as '10.0.0.0/8'") from None
     if int(interface.ip) != int(interface.network.network_address):
         raise ConfigError(f"{text!r} is ambiguous: write '{interface.network}' or '{interface.ip}'")
+    if mapped := getattr(interface.ip, "ipv4_mapped", None):
+        return ipaddress.IPv4Network((mapped, interface.network.prefixlen - 96))
     return interface.network
 
 

@@ -29,8 +29,10 @@ def parse_targets(value: object) -> tuple[tuple[Address, ...], Query]:
     text = items = from_json(value)
     if isinstance(text, str):
         # A query or a plugin's address has commas of its own.
-        is_url = "://" in text or "?" in text
-        items = re.split(r",(?=\s*[\w-]+://)", text) if is_url else split_list(text)
+        if "://" in text or "?" in text:
+            items = re.split(r"[\s,]+(?=[\w-]+://)", text)
+        else:
+            items = split_list(re.sub(r"(:\d+)\s+(?=[^\s,])", r"\1,", text))
     elif not isinstance(items, list | tuple) or any(isinstance(each, int) for each in items):
         items = [items]  # A number among them is the port of (host, port).
     parsed = [parse_target(each) for each in items]

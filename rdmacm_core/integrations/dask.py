@@ -24,6 +24,7 @@ from distributed.protocol.utils import host_array
 from distributed.utils import get_ip
 
 from rdmacm_core import ConfigError, EndpointConfig, RdmaError, aio
+from rdmacm_core.transport.units import LONGEST_DURATION
 
 __all__ = ["RdmaBackend"]
 
@@ -40,7 +41,8 @@ _CLOSE_PATIENCE = 10.0
 
 
 def _url(host: str, port: int) -> str:
-    return f"rdma://{unparse_host_port(host, port)}"
+    # A connection may end up on a GID, whose brackets Dask could not parse.
+    return f"rdma://{unparse_host_port(host.replace('[', '').replace(']', ''), port)}"
 
 
 def _settings() -> dict[str, Any]:
@@ -55,16 +57,22 @@ def _settings() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=8)
 def _implied(backlog: int, connect_timeout: str, dead_after: str) -> EndpointConfig:
-    silence = parse_timedelta(dead_after)
+    patience, silence = _seconds(connect_timeout), _seconds(dead_after)
     return EndpointConfig(
         backlog=backlog,
         max_handshakes=backlog,
-        connect_timeout=parse_timedelta(connect_timeout),
-        handshake_timeout=parse_timedelta(connect_timeout),
+        connect_timeout=patience,
+        handshake_timeout=patience,
         keepalive=silence / 3,
         keepalive_timeout=silence * 2 / 3,
         max_message_size=_LARGEST,
     )
+
+
+def _seconds(timeout: str | float | None) -> float:
+    """Dask's users write "never" as a huge number, as 0 or as null."""
+    seconds = timeout if isinstance(timeout, int | float) else parse_timedelta(timeout)
+    return min(seconds or LONGEST_DURATION, LONGEST_DURATION)
 
 
 def _refuse_encryption(location: str, arguments: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
@@ -143,6 +144,8 @@ def _read_as(annotation: Any, value: Any) -> Any:
         raise ConfigError("must be a number")
     if annotation is int and re.fullmatch(r"0x[0-9a-f]+|0o[0-7]+|0b[01]+", text):
         return int(text, 0)
+    if annotation is int and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d?", text):  # As Helm prints 1000000.
+        return Decimal(text)
     if annotation is int and re.fullmatch(r"\d+\.000", text):
         raise ConfigError("must be a whole number, with no separators")
     return value.strip() if isinstance(value, str) else value

@@ -1,18 +1,21 @@
 """Durations and sizes, as numbers or as text with a unit.
 
 pydantic's own types do not serve: its `timedelta` reads no units, and its `ByteSize` makes
-"4.1 GB" a byte short, takes "1,024" for 1 byte and guesses at "64k".
+"4.1 GB" a byte short, takes "1,024" for 1 byte and guesses at "64k". Libraries for Go's
+durations read "1m30s", and not "2 min".
 """
 
 import decimal
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, GetJsonSchemaHandler
+from pydantic import AllowInfNan, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic_core import PydanticKnownError, core_schema
 
 from rdmacm_core.errors import ConfigError
 
@@ -20,6 +23,7 @@ _EXACT = decimal.Context(prec=80, Emax=200, traps=[decimal.InvalidOperation, dec
 _SECONDS = {
     name: Decimal(seconds)
     for names, seconds in (
+        ("ns", "1e-9"),
         ("us μs usec microsecond microseconds", "1e-6"),
         ("ms msec millisecond milliseconds", "1e-3"),
         ("s sec secs second seconds", "1"),
@@ -35,7 +39,7 @@ _BYTES = dict.fromkeys(("b", "byte", "bytes"), 1) | {
     for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
 }
 # poll() counts milliseconds in 31 bits, which is a little under 25 days.
-_LONGEST_DURATION = 24 * 86400
+LONGEST_DURATION = 24 * 86400
 
 
 def _quantity(text: str, units: Mapping[str, Decimal | int], kind: str) -> Decimal:
@@ -51,8 +55,11 @@ def _quantity(text: str, units: Mapping[str, Decimal | int], kind: str) -> Decim
 def parse_duration(value: Any) -> Any:
     """Turn text or a timedelta into seconds. Anything else is left for pydantic to check."""
     if isinstance(value, str):
-        kind = "a duration such as 1.5, '2s' or '250 ms' (us, ms, s, min, h, d)"
-        return float(_quantity(value, _SECONDS, kind))
+        kind = "a duration such as 1.5, '250 ms' or '1m30s' (us, ms, s, min, h, d)"
+        # Go writes 90 s as 1m30s. Each part needs its unit, so that 1m30 and 1e3 are left whole.
+        is_sum = re.fullmatch(r"(\s*[\d.]+\s*(?!e)[^\W\d_]+)+\s*", value)
+        parts = re.findall(r"[\d.]+\D+", value) if is_sum else [value]
+        return float(sum(_quantity(part, _SECONDS, kind) for part in parts))
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
@@ -69,19 +76,33 @@ def parse_size(value: Any) -> Any:
     return int(size)
 
 
-class _OrText:
-    """Tells the JSON Schema that a number may be written with a unit."""
+@dataclass(frozen=True)
+class _Quantity:
+    """A number from 0 to `most` that may be written with a unit.
+
+    Its bounds are its own check, since pydantic would let them displace a field's narrower ones.
+    """
+
+    parse: Callable[[Any], Any]
+    most: float | None = None
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        number = core_schema.no_info_after_validator_function(self._check, handler(source))
+        return core_schema.no_info_before_validator_function(self.parse, number)
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
-        return {"anyOf": [handler(schema), {"type": "string", "pattern": r"^\s*[0-9.]"}]}
+        bounds = {"minimum": 0} | ({"maximum": self.most} if self.most else {})
+        return {"anyOf": [bounds | handler(schema), {"type": "string", "pattern": r"^\s*[0-9.]"}]}
+
+    def _check(self, number: float) -> float:
+        if number < 0:
+            raise PydanticKnownError("greater_than_equal", {"ge": 0})
+        if self.most and number > self.most:
+            raise PydanticKnownError("less_than_equal", {"le": self.most})
+        return number
 
 
-Duration = Annotated[
-    float,
-    Field(ge=0, le=_LONGEST_DURATION, allow_inf_nan=False),
-    BeforeValidator(parse_duration),
-    _OrText(),
-]
-"""Seconds, or text such as "2s" or "250 ms"."""
-Size = Annotated[int, Field(ge=0), BeforeValidator(parse_size), _OrText()]
+Duration = Annotated[float, AllowInfNan(False), _Quantity(parse_duration, LONGEST_DURATION)]
+"""Seconds, or text such as "250 ms" or "1m30s"."""
+Size = Annotated[int, _Quantity(parse_size)]
 """Bytes, or text such as "64 KiB"."""

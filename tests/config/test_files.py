@@ -188,7 +188,7 @@ def test_the_schema_takes_a_good_file_and_refuses_bad_settings():
 def test_the_manual_has_every_setting_and_its_file_loads(load):
     manual = (Path(__file__).parents[2] / "docs/operating/configuration.md").read_text()
     keys = list(EndpointConfig.model_fields)
-    for name in ("ib", "iwarp", "roce"):
+    for name in ("ib", "iwarp", "roce", "shm"):
         keys += [f"{name}.{key}" for key in type(getattr(EndpointConfig(), name)).model_fields]
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert load(manual.split("```toml")[1].split("```")[0])["storage"].ib.pkey == 0x8001
@@ -257,3 +257,50 @@ def test_the_first_config_of_a_process_can_be_written_out(loading):
     code = f"import pickle, rdmacm_core; print({loading}['storage'].model_dump_json())"
     written = subprocess.check_output([sys.executable, "-c", code], cwd=FIXTURES)
     assert json.loads(written)["roce"]["tos"] == 106
+
+
+@pytest.mark.parametrize("blank", ["", '""', "' '", "null"])
+def test_what_a_template_left_empty_is_unset(load, blank):
+    keys = ["linger", "backlog", "framing", "reconnect", "address", "device", "ib", "roce.gso"]
+    lines = "".join(f"\n    {key}: {blank}" for key in keys)
+    content = f"defaults: {{linger: 3, roce.gso: no}}\nendpoints:\n  a:{lines}"
+    expected = EndpointConfig(linger=3, roce={"gso": False})
+    assert load(content, "yaml")["a"].model_dump() == expected.model_dump()
+    with pytest.raises(ConfigError, match="did you mean 'linger'"):
+        load(f"endpoints:\n  a:\n    lingr: {blank}", "yaml")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("RDMACM_GID_INDEX", "RDMACM_ROCE__GID_INDEX?"),
+        ("RDMACM_TOS", "RDMACM_IB__TOS or RDMACM_IWARP__TOS or RDMACM_ROCE__TOS?"),
+        ("RDMACM_ENDPOINTS_STORAGE_LINGER", "RDMACM_ENDPOINTS__STORAGE__LINGER?"),
+        ("RDMACM_STORAGE_ROCE_TOS", "RDMACM_ENDPOINTS__STORAGE__ROCE__TOS?"),
+        ("RDMACM_ENDPOINTS_OTHER_LINGER", "RDMACM_ENDPOINTS__NAME__KEY"),
+        ("RDMACM_DEFAULTS_LINGER", "RDMACM_LINGER?"),
+        ("rdmacm_linger", "RDMACM_LINGER?"),
+    ],
+)
+def test_a_variable_that_plainly_means_a_setting_gets_its_spelling(
+    monkeypatch, caplog, written, meant
+):
+    monkeypatch.setenv(written, "3")
+    load_config(FIXTURES / "v1.toml")
+    [message] = caplog.messages
+    assert written in message and message.endswith(f" {meant}")
+
+
+@pytest.mark.parametrize("service", ["", "_SOURCE", "_ENDPOINTS", "_ROCE__TOS", "__X", "_SECRET"])
+def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch, caplog, service):
+    link = "tcp://10.96.0.9:7471"
+    for name, value in {
+        "SERVICE_HOST": "10.96.0.9",
+        "SERVICE_PORT": "7471",
+        "SERVICE_PORT_RDMA": "7471",
+        "PORT": link,
+        "PORT_7471_TCP": link,
+        "PORT_7471_TCP_ADDR": "10.96.0.9",
+    }.items():
+        monkeypatch.setenv(f"RDMACM{service}_{name}", value)
+    assert (EndpointConfig.from_env(), caplog.messages) == (EndpointConfig(), [])

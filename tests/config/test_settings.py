@@ -2,16 +2,18 @@ import pickle
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 
-import pydantic
 import pytest
 from pydantic import Field
 
+import rdmacm_core as rdma
 from rdmacm_core import Address, CmId, ConfigError, EndpointConfig
 from rdmacm_core.config import resolve
 from rdmacm_core.transport import (
+    Duration,
     Plugin,
     Size,
     TransportSettings,
@@ -20,6 +22,7 @@ from rdmacm_core.transport import (
     unregister_plugin,
 )
 from rdmacm_roce.config import RoceConfig
+from tests.support.targets import own_loopback
 
 
 def from_url(url, config=None, **overrides):
@@ -34,6 +37,11 @@ def from_url(url, config=None, **overrides):
         (" 1.5 Min ", 90),
         ("40µs", 4e-5),
         ("3", 3),
+        ("1m30s", 90),
+        ("1h0m0.5s", 3600.5),
+        ("1 min 30 s", 90),
+        ("1e3ms", 1),
+        ("500ns", 5e-7),
         (timedelta(0, 4), 4),
     ],
 )
@@ -61,6 +69,9 @@ def test_a_size_with_a_fraction_is_exact(written, size):
         ({"recv_size": "1,024"}, "must be a size"),
         ({"recv_size": "1.024"}, "whole number"),
         ({"backlog": "1.000"}, "no separators"),
+        ({"backlog": "1.5e0"}, "fractional"),
+        ({"linger": "1m30"}, "must be a duration"),
+        ({"linger": "25d"}, "less than or equal to 2073600"),
         ({"recv_size": 255}, "256"),
         ({"linger": "-1s"}, "greater than or equal to 0"),
         ({"linger": float("nan")}, "finite"),
@@ -87,10 +98,6 @@ def test_bad_settings_raise_config_error(settings, expected):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
-@pytest.mark.skipif(
-    not pydantic.VERSION.startswith(("2.9.", "2.10.", "2.11.")),
-    reason="with a newer pydantic, the release takes 0 too",
-)
 @pytest.mark.parametrize("key", ["max_message_size", "receive_limit"])
 def test_a_limit_of_no_bytes_is_refused(key):
     with pytest.raises(ConfigError, match="greater than or equal to 1"):
@@ -247,6 +254,13 @@ def test_replace_gives_a_checked_copy():
         ({"address": "roce://a:1,"}, {"address": "roce://a:1"}),
         ({"address": "roce://a:1, iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
         ({"address": '["[::1]:1", "b:2"]'}, {"address": "[::1]:1,b:2"}),
+        ({"address": "a:1 [::1]:2\n c:3"}, {"address": ["a:1", "[::1]:2", "c:3"]}),
+        ({"address": "roce://a:1 iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
+        ({"address": "roce://[::FFFF:a00:1]:1"}, {"address": "roce://10.0.0.1:1"}),
+        ({"address": ("::ffff:10.0.0.1", 1, 0, 0)}, {"address": "10.0.0.1:1"}),
+        ({"source": "::ffff:10.0.0.1"}, {"source": "10.0.0.1"}),
+        ({"allow": "::ffff:10.0.0.0/104, ::ffff:1.2.3.4"}, {"allow": "10.0.0.0/8, 1.2.3.4"}),
+        ({"max_connections": "1.048576e+06"}, {"max_connections": 1 << 20}),
         ({"transports": "ib,roce, "}, {"transports": ["ib", "roce"]}),
         ({"allow": "10.0.0.0/8,"}, {"allow": ["10.0.0.0/8"]}),
         ({"source": "2001:db8::5:1234"}, {"source": "[2001:db8::5:1234]"}),
@@ -264,6 +278,9 @@ def test_other_spellings_are_read_as_meant(untidy, tidy):
         ("127.0.0.010", "leading zeros"),
         ("10.0.0.256:1", "0 to 255"),
         ("${HOST}:7471", "variable"),
+        ("127.0.0.1:", "lacks its port"),
+        ("rdma://[::1]:/", "lacks its port"),
+        ("a:7471;b:7471", "several addresses"),
         ("a,b:7471", "a has no port|comma"),
         ("rdma://a,b:7471", "comma"),
     ],
@@ -277,3 +294,24 @@ def test_what_could_be_misread_is_refused_with_the_cause(key, text, cause):
 def test_an_allow_of_empty_text_means_neither_everyone_nor_nobody(text):
     with pytest.raises(ConfigError, match="not a network"):
         EndpointConfig(allow=text)
+
+
+@pytest.mark.parametrize("transport", ["ib", "roce", "iwarp"])
+def test_an_ipv4_mapped_address_works_on_every_transport(transport):
+    host = own_loopback()
+    with rdma.listen(f"{transport}://[::ffff:{host}]:0?backend=soft") as listener:
+        with ThreadPoolExecutor() as pool:
+            accepted = pool.submit(listener.accept, 30)
+            target = Address(f"::ffff:{host}", listener.port, transport)
+            with rdma.connect(target, backend="soft") as client, accepted.result():
+                assert client.peer_address.host == listener.addresses[0].host == host
+
+
+def test_a_fields_own_bounds_hold_beside_those_of_its_unit():
+    class Narrow(TransportSettings):
+        pause: Duration = Field(1, ge=1, le=2)
+
+    assert Narrow(pause="2s").pause == 2
+    for pause in ("0.5s", "3s"):
+        with pytest.raises(ConfigError, match=r"than or equal to [12]$"):
+            Narrow(pause=pause)
