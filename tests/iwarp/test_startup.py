@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdmacm_core import EventType, InvalidArgument
+from rdmacm_core.soft import acceptor
 from rdmacm_core.verbs import QpInit, QpState, RecvRequest, WcStatus
-from rdmacm_iwarp.soft import acceptor, mpa
+from rdmacm_iwarp.soft import mpa
 from tests.iwarp import wire
 from tests.support.fuzzing import parser_settings
 

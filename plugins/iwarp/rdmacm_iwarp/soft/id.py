@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from rdmacm_core import InvalidArgument, InvalidState, RdmaOSError
-from rdmacm_core.soft import SoftDomain
+from rdmacm_core.soft import Acceptor, SoftDomain
 from rdmacm_core.transport import (
     Address,
     ConnParam,
@@ -34,10 +34,10 @@ from rdmacm_core.verbs import (
     QueuePair,
 )
 from rdmacm_iwarp.soft import mpa, startup
-from rdmacm_iwarp.soft.acceptor import Acceptor
 from rdmacm_iwarp.soft.connector import Connector
 from rdmacm_iwarp.soft.engine import Flow, IwarpDevice, IwarpQueuePair, start_up_terminate
 from rdmacm_iwarp.soft.port_mapper import Responder, belongs_to_iwpmd
+from rdmacm_iwarp.soft.reader import FrameReader
 from rdmacm_iwarp.soft.sockets import close_gently, open_socket, set_tos
 
 log = logging.getLogger("rdmacm.iwarp")
@@ -51,7 +51,7 @@ _LOOPBACK = {socket.AF_INET: Address("127.0.0.1"), socket.AF_INET6: Address("::1
 class IwarpId(TransportId):
     _sock: socket.socket | None = None
     _lease: PortLease | None = None
-    _acceptor: Acceptor | None = None
+    _acceptor: Acceptor[bytes] | None = None
     _responder: Responder | None = None
     _connector: Connector | None = None
     _timer: Timer | None = None
@@ -112,7 +112,14 @@ class IwarpId(TransportId):
         except OSError as error:
             message = f"cannot listen on TCP {self.local_address}: {error.strerror}"
             raise RdmaOSError(message, error.errno) from error
-        self._acceptor = Acceptor(self._sock, self.owner.settings.mpa_timeout, self._offer)
+        self._acceptor = Acceptor(
+            self._sock,
+            self.local_address,
+            lambda sock: FrameReader(sock, False).read,
+            self._offer,
+            self.owner.settings.mpa_timeout,
+            log,
+        )
         wanted = self.owner.settings.port_mapper and not self.local_address.is_loopback
         if wanted and not belongs_to_iwpmd():
             v6_only = self.owner.options.get(Option.AFONLY, False)
@@ -213,8 +220,8 @@ class IwarpId(TransportId):
 
         self._timer = service.call_later(delay, nudge)
 
-    def _offer(self, sock: socket.socket, peer: Address, data: bytes) -> None:
-        request = mpa.decode(data, False)
+    def _offer(self, sock: socket.socket, data: bytes) -> None:
+        request, peer = mpa.decode(data, False), Address.from_sockaddr(sock.getpeername())
 
         def make_child(owner: IdOwner) -> TransportId:
             child = IwarpId(owner, self._device, self._ports)
