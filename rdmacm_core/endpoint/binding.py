@@ -236,7 +236,8 @@ def _check_devices(config: EndpointConfig, root: CmId, private_data: bytes) -> N
         if attachment.device:
             layout_for(config, attachment.device)
             read_depths(config, attachment.device)
-        limit = room_for_user("accept", attachment.capabilities, config.framing == "message")
+        framed, proven = config.framing == "message", bool(config.load_secrets())
+        limit = room_for_user("accept", attachment.capabilities, framed, proven)
         checked_private_data(private_data, limit, "accept", attachment)
 
 

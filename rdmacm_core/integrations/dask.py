@@ -17,13 +17,20 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 from distributed.comm.addressing import parse_host_port, unparse_host_port
-from distributed.comm.core import BaseListener, Comm, CommClosedError, Connector
+from distributed.comm.core import (
+    BaseListener,
+    Comm,
+    CommClosedError,
+    Connector,
+    FatalCommClosedError,
+)
 from distributed.comm.tcp import BaseTCPBackend
 from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
 from distributed.protocol.utils import host_array
 from distributed.utils import get_ip
 
 from rdmacm_core import ConfigError, EndpointConfig, RdmaError, aio
+from rdmacm_core.errors import Unauthorized
 from rdmacm_core.transport.units import LONGEST_DURATION
 
 __all__ = ["RdmaBackend"]
@@ -259,6 +266,8 @@ class RdmaConnector(Connector):
         _refuse_encryption(address, arguments)
         try:
             conn = await aio.connect(parse_host_port(address), **_settings())
+        except Unauthorized as error:  # Dask would try again until its timeout.
+            raise FatalCommClosedError(f"cannot connect to rdma://{address}: {error}") from error
         except OSError as error:
             raise CommClosedError(f"cannot connect to rdma://{address}: {error}") from error
         return RdmaComm(conn, f"rdma://{address}", deserialize)
