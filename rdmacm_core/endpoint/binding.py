@@ -69,6 +69,7 @@ class Roots:
         self.addresses: tuple[Address, ...] = ()
         """Where it listens, or did when it was closed."""
         self._config, self._private_data, self._channel = config, private_data, channel
+        self._is_proven = bool(config.load_secrets())
         self._slots = _slots(config, addresses)
         self._ids: dict[_Slot, CmId] = {}
         self._timer: Timer | None = None
@@ -127,13 +128,23 @@ class Roots:
         try:
             root.bind_addr(address)
             root.listen()
-            _check_devices(self._config, root, self._private_data)
+            self._check_devices(root)
         except BaseException:
             root.close()
             raise
         self._ids[slot] = root
         if not address.port and not address.opaque and root.local_address:
             self._port = root.local_address.port
+
+    def _check_devices(self, root: CmId) -> None:
+        """Raise now what the first client would meet."""
+        framed = self._config.framing == "message"
+        for attachment in root.attachments:
+            if attachment.device:
+                layout_for(self._config, attachment.device)
+                read_depths(self._config, attachment.device)
+            limit = room_for_user("accept", attachment.capabilities, framed, self._is_proven)
+            checked_private_data(self._private_data, limit, "accept", attachment)
 
     def _new_id(self, slot: _Slot) -> CmId:
         backend = slot.fabrics[0].spec.name if len(slot.fabrics) == 1 else None
@@ -228,32 +239,3 @@ def _slots(config: EndpointConfig, addresses: Sequence[Address]) -> list[_Slot]:
         if address.transport in (None, name)
     ]
     return sorted(dict.fromkeys(slots), key=lambda slot: slot.is_shortcut)
-
-
-def _check_devices(config: EndpointConfig, root: CmId, private_data: bytes) -> None:
-    """Raise now what the first client would meet."""
-    for attachment in root.attachments:
-        if attachment.device:
-            layout_for(config, attachment.device)
-            read_depths(config, attachment.device)
-        framed, proven = config.framing == "message", bool(config.load_secrets())
-        limit = room_for_user("accept", attachment.capabilities, framed, proven)
-        checked_private_data(private_data, limit, "accept", attachment)
-
-
-def open_roots(
-    config: EndpointConfig,
-    addresses: Sequence[Address],
-    private_data: bytes,
-    channel: DirectChannel,
-) -> list[CmId]:
-    roots = Roots(config, addresses, private_data, channel)
-    if roots._timer:
-        roots._timer.cancel()
-    return list(roots)
-
-
-def addresses_of(roots: Sequence[CmId]) -> list[Address]:
-    return [
-        root.local_address.on(root.attachments[0].transport) for root in roots if root.local_address
-    ]

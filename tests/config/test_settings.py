@@ -299,12 +299,12 @@ def test_an_allow_of_empty_text_means_neither_everyone_nor_nobody(text):
 @pytest.mark.parametrize("transport", ["ib", "roce", "iwarp"])
 def test_an_ipv4_mapped_address_works_on_every_transport(transport):
     host = own_loopback()
-    with rdma.listen(f"{transport}://[::ffff:{host}]:0?backend=soft") as listener:
-        with ThreadPoolExecutor() as pool:
-            accepted = pool.submit(listener.accept, 30)
-            target = Address(f"::ffff:{host}", listener.port, transport)
-            with rdma.connect(target, backend="soft") as client, accepted.result():
-                assert client.peer_address.host == listener.addresses[0].host == host
+    url = f"{transport}://[::ffff:{host}]:0?backend=soft"
+    with rdma.listen(url) as listener, ThreadPoolExecutor() as pool:
+        accepted = pool.submit(listener.accept, 30)
+        target = Address(f"::ffff:{host}", listener.port, transport)
+        with rdma.connect(target, backend="soft") as client, accepted.result():
+            assert client.peer_address.host == listener.addresses[0].host == host
 
 
 def test_a_fields_own_bounds_hold_beside_those_of_its_unit():

@@ -7,7 +7,7 @@ import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core.endpoint.fabrics import fabrics_for
-from rdmacm_core.transport import hookimpl
+from rdmacm_core.transport import hookimpl, register_plugin, unregister_plugin
 from rdmacm_core.transport.registry import registry
 from tests.support.targets import own_loopback
 
@@ -55,6 +55,21 @@ def test_both_ends_follow_the_order(ends):
         target = listener.addresses[0].on(None)
         client, _ = ends.join(listener, target, transports=entries, connect_stagger=60)
         assert (client.transport, client.backend) == (taken, "soft")
+
+
+def test_a_shortcut_opens_last_and_unlisted_and_an_id_passes_it_over(ends):
+    ib = registry.plugin("ib")
+    spec = dataclasses.replace(ib.backends[1], default_rank=1, same_host=True)
+    plugin = dataclasses.replace(ib, name="near", backends=[spec], parse_address=None)
+    register_plugin(type("Near", (), {"rdmacm_plugin": hookimpl(lambda self: plugin)})())
+    ends.stack.callback(unregister_plugin, "near")
+    listener = ends.listen(f"{own_loopback()}:0")
+    assert [address.transport for address in listener.addresses] == ["iwarp"]
+    ports = [row.local_address.port for row in rdma.resources() if row.transport == "near"]
+    assert ports == [listener.port]
+    with rdma.CmId() as bare:
+        bare.bind_addr((own_loopback(), 0))
+        assert bare.transport == "iwarp"
 
 
 @pytest.mark.parametrize(
