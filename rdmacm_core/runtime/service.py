@@ -82,7 +82,11 @@ class Service:
         lock: threading.RLock
     else:
         lock = property(attrgetter("_section.here.lock"))
-    """Reentrant. `with service.lock:` also keeps signal handlers waiting until it is released."""
+    """Reentrant. `with service.lock:` also keeps signal handlers waiting until it is released.
+
+    There is one lock, but the way to take it depends on the thread and the moment (`signals.py`
+    says why). So write `with service.lock:` each time, and never store it.
+    """
 
     def __init__(self) -> None:
         self.generation = 0
@@ -110,7 +114,8 @@ class Service:
         """Callers that wait while another drives, and rely on the thread once that one leaves."""
         self._loops: dict[AbstractEventLoop, int] = {}
         """The event loops that watch the descriptors, with the number of tasks that wait."""
-        self._serving_loop: AbstractEventLoop | None = None
+        self.serving_loop: AbstractEventLoop | None = None
+        """The event loop that is running callbacks just now."""
 
     def call_soon(self, callback: Callback) -> None:
         """Run a callback on the service thread. This is the one call that a finalizer may make."""
@@ -229,12 +234,18 @@ class Service:
                     if error.errno != errno.EBUSY:
                         raise
                     busy = error
-            if self.lock._is_owned() or time.monotonic() >= deadline:  # type: ignore[attr-defined]
+            if signals.holds_lock() or time.monotonic() >= deadline:
                 raise busy
             with signals.allowed:
                 time.sleep(BUSY_PAUSE)
 
-    def _drive(self, ready: Callable[[], object], deadline: float) -> bool:
+    # The rest of the public calls are for `Bell`, through which all waiting is done.
+
+    def count_sleeper(self, change: int) -> None:
+        """A caller begins or ends a wait in which it does not drive. Call it with the lock."""
+        self._sleepers += change
+
+    def drive(self, ready: Callable[[], object], deadline: float) -> bool:
         """Serve the descriptors on this thread until `ready()` or the deadline.
 
         False, at once, if another caller does so already. Call it without the lock, and with
@@ -274,8 +285,13 @@ class Service:
                 if not self._readers:
                     self._note_idle()
 
-    def _lend_to(self, loop: "AbstractEventLoop") -> bool:
-        """Have a loop serve the descriptors until `_recall_from`. Call it with the lock."""
+    def wake_driver(self) -> None:
+        """Have the driving caller ask `ready()` again. Call it with the lock."""
+        if self._driver and not self._serving and self._open:
+            os.eventfd_write(self._open.caller_bell, 1)
+
+    def lend_to(self, loop: "AbstractEventLoop") -> bool:
+        """Have a loop serve the descriptors until `recall_from`. Call it with the lock."""
         if (descriptors := self._open) is None:
             return False
         if loop not in self._loops:
@@ -286,8 +302,8 @@ class Service:
         self._renew_lease(descriptors)
         return True
 
-    def _recall_from(self, loop: "AbstractEventLoop") -> None:
-        """Undo one `_lend_to`. A loop's entry needs no lock: only its own thread changes it."""
+    def recall_from(self, loop: "AbstractEventLoop") -> None:
+        """Undo one `lend_to`. A loop's entry needs no lock: only its own thread changes it."""
         if self._loops[loop] > 1:
             self._loops[loop] -= 1
             return
@@ -302,12 +318,12 @@ class Service:
 
     def _serve_on(self, loop: "AbstractEventLoop", descriptors: Descriptors) -> None:
         with self.lock:
-            self._serving_loop = loop
+            self.serving_loop = loop
             if self._unwatched:
                 self._watch_the_rest(descriptors)
             self._renew_lease(descriptors)
             self._dispatch(descriptors, descriptors.inner.poll(0, 64))
-            self._serving_loop = None
+            self.serving_loop = None
 
     def _renew_lease(self, descriptors: Descriptors) -> None:
         descriptors.lend()
@@ -330,11 +346,6 @@ class Service:
             if ready():
                 return True
         return False
-
-    def _wake_driver(self) -> None:
-        """Have the driving caller ask `ready()` again. Call it with the lock."""
-        if self._driver and not self._serving and self._open:
-            os.eventfd_write(self._open.caller_bell, 1)
 
     def _watch_the_rest(self, descriptors: Descriptors) -> None:
         """Give each lazy reader a turn, which most need no more than, and watch those that stay."""

@@ -2,8 +2,23 @@
 
 Python runs a handler on the main thread between any two bytecodes. What it raises can skip a
 `finally` or be caught as if it were a system call's `OSError`, and what it calls can find our state
-half changed. Blocking the signal does not help, because another thread then takes it, and the
-handler still runs here. So a section puts a stand-in in the place of each Python handler.
+half changed. So a section puts a stand-in in the place of each Python handler, and puts the
+program's own back at its end.
+
+A library should leave a program's handlers alone, but no plainer way keeps Ctrl-C from leaking a
+queue pair or leaving a handshake half done:
+
+- `pthread_sigmask` blocks a signal for one thread. Another then takes it, and Python still runs the
+  handler on the main thread.
+- `set_wakeup_fd` tells of a signal, and does not hold its handler back.
+- Trio's guard replaces the handler too, for the whole run, and covers only SIGINT.
+- With every step of a handshake on the service thread, the main thread would only wait. But a
+  hand-over between threads costs more than the step, and a connection has many steps.
+- `try` and `finally` cannot do it, since a handler may also raise inside the `finally`.
+
+This is the one module that uses what CPython does not document, each for a reason given there:
+`_signal`, `sigaction` through ctypes, and `RLock._is_owned`. Messages need none of it, because a
+`send` or `recv` is a single call into C.
 
 Invariants:
 - Inside `with deferred:` a handler runs only within `with allowed:`, which is for waits. One whose
@@ -22,9 +37,9 @@ import functools
 import os
 import threading
 import time
-from _thread import RLock, get_ident
 from collections.abc import Callable
 from itertools import compress
+from threading import RLock, get_ident
 from types import FrameType
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -221,6 +236,11 @@ allowed = _Wait()
 """Goes round a wait in a section, with no lock held. Handlers run in there, and may raise."""
 
 os.register_at_fork(after_in_child=deferred.after_fork)
+
+
+def holds_lock() -> bool:
+    """Whether this thread has `service.lock`. An RLock knows, but has no public way to say."""
+    return bool(deferred.bare._is_owned())  # type: ignore[attr-defined]
 
 
 def checkpoint() -> None:

@@ -46,12 +46,12 @@ class Bell:
 
     def ring(self) -> None:
         """Have every waiter look again. Call it with the service lock."""
-        service._wake_driver()
+        service.wake_driver()
         while self._sleepers:
             self._sleepers.pop().release()
         while self._futures:
             future = self._futures.pop()
-            if future.get_loop() is service._serving_loop:
+            if future.get_loop() is service.serving_loop:
                 resolve(future)
             else:
                 resolve_threadsafe(future)
@@ -83,7 +83,7 @@ class Bell:
         """
         with signals.deferred:
             while not ready() and (remaining := deadline - time.monotonic()) > 0:
-                if not service._drive(ready, deadline):
+                if not service.drive(ready, deadline):
                     self._sleep(ready, min(remaining, LONGEST_SLEEP))
             # Better now than when the caller has taken what it waited for, which would be lost.
             signals.checkpoint()
@@ -95,13 +95,13 @@ class Bell:
             if ready():
                 return
             self._sleepers.append(sleeper)
-            service._sleepers += 1
+            service.count_sleeper(+1)
         try:
             with signals.allowed:
                 sleeper.acquire(timeout=seconds)
         finally:
             with service.lock:
-                service._sleepers -= 1
+                service.count_sleeper(-1)
                 if sleeper in self._sleepers:
                     self._sleepers.remove(sleeper)
 
@@ -117,11 +117,11 @@ class Bell:
                     if ready():
                         return
                     self._futures.add(future)
-                    lent = service._lend_to(loop)
+                    lent = service.lend_to(loop)
                 await until(future, deadline)
             finally:
                 if lent and generation == service.generation:
-                    service._recall_from(loop)
+                    service.recall_from(loop)
                 if future in self._futures:
                     with service.lock:
                         self._futures.discard(future)
