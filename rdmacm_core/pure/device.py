@@ -39,6 +39,10 @@ class PureDomain(ProtectionDomain):
         self._life = Lifetime("protection domain")
         self._regions: dict[int, _Region] = {}
 
+    def check_open(self) -> None:
+        """Raise `InvalidState` if the domain is closed, or was inherited through fork."""
+        self._life.check()
+
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
         with self._life.holding(self.lock):
             while not (key := secrets.randbits(32)) or key in self._regions:

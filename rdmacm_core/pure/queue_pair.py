@@ -60,7 +60,7 @@ class PureQueuePair(QueuePair):
             raise InvalidArgument("the domain or a completion queue belongs to another device")
         if init.qp_type is not QpType.RC or init.srq is not None:
             raise Unsupported(f"device {pd.device.name} has only RC QPs with their own receives")
-        pd._life.check()
+        pd.check_open()
         self.pd, self.init = pd, init
         self.qp_num = 2 + next(_numbers) % 0xFFFF00
         self._send_cq, self._recv_cq = send_cq, recv_cq

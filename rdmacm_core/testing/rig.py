@@ -4,22 +4,16 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import rdmacm_core as rdma
 from rdmacm_core import Address, CmId, EventChannel, EventType, PortSpace
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.testing.processes import Peer, Task, eventually
-from rdmacm_core.testing.side import Inbox, Side
+from rdmacm_core.testing.side import C, Inbox, Side
 from rdmacm_core.testing.target import Target
 
-
-class _Closeable(Protocol):
-    def close(self) -> None: ...
-
-
 T = TypeVar("T")
-C = TypeVar("C", bound=_Closeable)
 
 
 class Rig(ExitStack):

@@ -3,11 +3,12 @@
 import random
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from rdmacm_core import Address, CmId, Event, EventChannel, EventType, Timeout
 from rdmacm_core.verbs import (
     Access,
+    Capabilities,
     Completion,
     CompletionQueue,
     MemoryRegion,
@@ -19,9 +20,6 @@ from rdmacm_core.verbs import (
     Sge,
     WcStatus,
 )
-
-if TYPE_CHECKING:
-    from rdmacm_core.testing.rig import Rig
 
 READ_WRITE = Access.LOCAL_WRITE | Access.REMOTE_READ | Access.REMOTE_WRITE
 
@@ -75,12 +73,29 @@ class Inbox:
                 self._held.append(event)
 
 
+class Closeable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closeable)
+
+
+class Owner(Protocol):
+    """What a side needs of its `Rig`."""
+
+    patience: float
+    quiet: float
+    capabilities: Capabilities
+
+    def own(self, thing: C) -> C: ...
+
+
 class Side:
     pd: ProtectionDomain
     cq: CompletionQueue
     qp: QueuePair
 
-    def __init__(self, rig: "Rig", id: CmId, inbox: Inbox) -> None:
+    def __init__(self, rig: Owner, id: CmId, inbox: Inbox) -> None:
         self._rig = rig
         self.id = rig.own(id)
         self.inbox = inbox

@@ -1,7 +1,8 @@
 """One end of a connection, or of a service id resolution. It follows the table in `states`."""
 
 import errno
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from rdmacm_core import InvalidState
 from rdmacm_core.transport import ConnParam
@@ -34,9 +35,6 @@ from rdmacm_ib.cm.states import (
     State,
 )
 from rdmacm_ib.path import PathRecord
-
-if TYPE_CHECKING:
-    from rdmacm_ib.cm.manager import Manager
 
 SERVICE_TYPES = {QpType.RC: (0, 0), QpType.UC: (1, 0), QpType.XRC_SEND: (3, 1)}
 """A REQ's service type and extended type, by the QP of its sender."""
@@ -73,12 +71,27 @@ class User(Protocol):
         """Check a path that the peer proposes, or raise `Refusal`."""
 
 
+class Keeper(Protocol):
+    """What a connection needs of the `Manager` that keeps it."""
+
+    guid: int
+    ack_delay: int
+    alternate_paths: bool
+    orphans: set["Connection"]
+
+    @property
+    def send(self) -> Callable[[bytes, Hop], None]: ...
+    def new_tid(self, comm_id: int) -> int: ...
+    def schedule(self, connection: "Connection", delay: float) -> None: ...
+    def moved(self, connection: "Connection", before: State, wait: float | None) -> None: ...
+
+
 class Connection:
     """Get one from `Manager.create`, or in a listener's handler. It serves one attempt."""
 
     route: Route
 
-    def __init__(self, manager: "Manager", local_id: int, psn: int) -> None:
+    def __init__(self, manager: Keeper, local_id: int, psn: int) -> None:
         self.state = State.IDLE
         self.user: User | None = None
         self.timing = Timing()

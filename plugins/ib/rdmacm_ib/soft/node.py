@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rdmacm_core import ConfigError, InvalidArgument, RdmaOSError
 from rdmacm_core.transport import service
@@ -28,9 +28,6 @@ from rdmacm_ib.soft.directory import (
     root_folder,
 )
 from rdmacm_ib.subnet import FULL_MEMBER, Subnet
-
-if TYPE_CHECKING:
-    from rdmacm_ib.soft.id import SoftIbId
 
 log = logging.getLogger("rdmacm.ib")
 
@@ -76,6 +73,14 @@ def set_port_active(subnet: str | Subnet, name: str | None, port: int, active: b
         node.set_port_active(port, active)
 
 
+class Follower(Protocol):
+    """An established id, which hears from its node."""
+
+    def review_paths(self) -> None: ...
+    def peer_gone(self) -> None: ...
+    def connection_paths(self) -> ConnectionPaths | None: ...
+
+
 class Node(LocalLink):
     """It is on the subnet for as long as its adapter's link is open."""
 
@@ -103,7 +108,7 @@ class Node(LocalLink):
         """How often the subnet's ports have changed."""
         self._is_joined = False
         self._bell: int | None = None
-        self._peers: dict[int, tuple[int | None, set[SoftIbId]]] = {}
+        self._peers: dict[int, tuple[int | None, set[Follower]]] = {}
 
     def open(self, ports: Sequence[Port]) -> Any:
         with self.directory.locked():
@@ -161,7 +166,7 @@ class Node(LocalLink):
         self._change(down=_with_port(self.member, port, active).down)
         self._apply_port_states()
 
-    def follow(self, guid: int, cm_id: "SoftIbId") -> None:
+    def follow(self, guid: int, cm_id: Follower) -> None:
         """Tell an established id when ports change, and when its peer's process ends."""
         if guid not in self._peers:
             bell = None
@@ -174,7 +179,7 @@ class Node(LocalLink):
             self._peers[guid] = bell, set()
         self._peers[guid][1].add(cm_id)
 
-    def unfollow(self, guid: int, cm_id: "SoftIbId") -> None:
+    def unfollow(self, guid: int, cm_id: Follower) -> None:
         if guid in self._peers:
             self._peers[guid][1].discard(cm_id)
             if not self._peers[guid][1]:
@@ -183,7 +188,7 @@ class Node(LocalLink):
     def connection_paths(self) -> Iterator[ConnectionPaths]:
         return (paths for cm_id in self._followers() if (paths := cm_id.connection_paths()))
 
-    def _followers(self) -> list["SoftIbId"]:
+    def _followers(self) -> list[Follower]:
         return [cm_id for _, ids in self._peers.values() for cm_id in ids]
 
     def _check_peer(self, guid: int) -> None:
