@@ -175,6 +175,8 @@ class KernelTransport(Transport):
     def diagnose(self, settings: Any) -> Sequence[Finding]:
         if not (ports := self.ports(fresh=True)):
             remedy = "if this host has one, load its driver; `rdma link` lists what Linux sees"
+            if others := dict.fromkeys(port.device for port in sysfs.ports()):
+                remedy = f"its RDMA devices are of other kinds: {', '.join(others)}"
             return [Finding("problem", "devices", f"this host has no {self.title} device", remedy)]
         from rdmacm_core.kernel.diagnosis import findings
 
