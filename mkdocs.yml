@@ -23,6 +23,7 @@ nav:
       - using/librdmacm.md
   - Operating:
       - operating/configuration.md
+      - operating/security.md
       - operating/cli.md
       - operating/devices.md
       - operating/limits.md
@@ -36,6 +37,7 @@ nav:
   - Internals:
       - internals/contributing.md
       - internals/architecture.md
+      - internals/handshake.md
       - internals/protocol.md
       - internals/ib-cm.md
       - internals/loss-recovery.md
@@ -62,7 +64,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [., plugins/ib, plugins/iwarp, plugins/roce]
+          paths: [., plugins/ib, plugins/iwarp, plugins/roce, plugins/shm]
           options:
             docstring_style: null
             extensions: [griffe_inherited_docstrings]

@@ -6,7 +6,7 @@ from pathlib import Path
 import griffe
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("rdmacm_core", "rdmacm_ib", "rdmacm_iwarp", "rdmacm_roce")
+PACKAGES = ("rdmacm_core", "rdmacm_ib", "rdmacm_iwarp", "rdmacm_roce", "rdmacm_shm")
 
 
 @functools.cache

@@ -47,14 +47,25 @@ VALUES = [
     *("0.1ms", " 1.5 Min ", "40µs", "5.", "64kb", "1.5Mi", "300 bytes", "Raw", " Soft", "IB, roce"),
     *("Read, write", [], ["roce", "roce"], {}, {"TOS": "4"}, {"Name": " x "}),
 ]
+REFUSED_SINCE = [("max-message-size", 0)]
+"""The changelog has an upgrade step for each."""
 SECTIONS = ["version", " Version", "$schema", "$Schema", "Defaults"]
 
 
 def documents():
     for key, value in [*product(KEYS, VALUES), *product(("address", "source", "allow"), ADDRESSES)]:
+        if (key, value) in REFUSED_SINCE:
+            continue
         yield {"defaults": {"roce": {"gso": False}}, "endpoints": {"a": {key: value}}}
     for key, value in product(SECTIONS, [*VALUES, 1.0, "1.0", " 1 ", {"linger": 1}]):
         yield {key: value, "Endpoints": {" a ": None}}
+
+
+def loaded_today(path):
+    try:
+        return rdma.load_config(path)["a"].model_dump(mode="json", exclude_unset=True)
+    except rdma.ConfigError as error:
+        return str(error)
 
 
 def test_each_spelling_that_the_release_takes_means_the_same(tmp_path):
@@ -63,9 +74,12 @@ def test_each_spelling_that_the_release_takes_means_the_same(tmp_path):
         (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(document))
     before = json.loads(released.output("-c", LOAD_EACH, tmp_path))
     assert len(before) > 200
-    for name, settings in before.items():
-        config = rdma.load_config(tmp_path / name)["a"]
-        assert config.model_dump(mode="json", exclude_unset=True) == settings, name
+    changed = {
+        (tmp_path / name).read_text(): (settings, today)
+        for name, settings in before.items()
+        if (today := loaded_today(tmp_path / name)) != settings
+    }
+    assert changed == {}
 
 
 def made_by_the_release(expression):

@@ -39,10 +39,10 @@ def test_a_released_client_is_refused_with_both_versions(transport):
 
 
 @pytest.mark.parametrize("transport", ["iwarp", "roce", "ib"])
-def test_a_released_server_is_left_with_both_versions(transport):
+def test_a_released_servers_refusal_gets_both_versions(transport):
     host = own_loopback() if transport == "roce" else "127.0.0.1"
     with released.start("-c", LISTEN, f"{transport}://{host}:0?backend=soft") as server:
         address = server.stdout.readline().strip()
-        with pytest.raises(rdma.Unreachable) as caught:
+        with pytest.raises(rdma.Refused) as caught:
             rdma.connect(address, timeout=PATIENCE)
     assert versions_named(str(caught.value)) == {"1", "2"}, caught.value
