@@ -30,7 +30,7 @@ def parse_targets(value: object) -> tuple[tuple[Address, ...], Query]:
     if isinstance(text, str):
         # A query or a plugin's address has commas of its own.
         if "://" in text or "?" in text:
-            items = re.split(r"[\s,]+(?=[\w-]+://)", text)
+            items = re.split(r"[\s,]+(?=[\w-]+://)", text.strip())
         else:
             items = split_list(re.sub(r"(:\d+)\s+(?=[^\s,])", r"\1,", text))
     elif not isinstance(items, list | tuple) or any(isinstance(each, int) for each in items):

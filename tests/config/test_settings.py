@@ -255,7 +255,7 @@ def test_replace_gives_a_checked_copy():
         ({"address": "roce://a:1, iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
         ({"address": '["[::1]:1", "b:2"]'}, {"address": "[::1]:1,b:2"}),
         ({"address": "a:1 [::1]:2\n c:3"}, {"address": ["a:1", "[::1]:2", "c:3"]}),
-        ({"address": "roce://a:1 iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
+        ({"address": " roce://a:1 iwarp://b:2"}, {"address": ["roce://a:1", "iwarp://b:2"]}),
         ({"address": "roce://[::FFFF:a00:1]:1"}, {"address": "roce://10.0.0.1:1"}),
         ({"address": ("::ffff:10.0.0.1", 1, 0, 0)}, {"address": "10.0.0.1:1"}),
         ({"source": "::ffff:10.0.0.1"}, {"source": "10.0.0.1"}),
