@@ -97,15 +97,17 @@ class Socket(Engine):
         return lambda: (self.pull if way == "read" else self.push)(size)
 
 
-class Rdmacm(Engine):
+class Iwarp(Engine):
+    scheme = "iwarp"
+
     def __init__(self, memory):
         import rdmacm_core
 
         self.memory, self.rdma = memory, rdmacm_core
 
     def offer(self):
-        self.listener = self.rdma.listen("iwarp://127.0.0.1:0")
-        return f"iwarp://127.0.0.1:{self.listener.port}"
+        self.listener = self.rdma.listen(f"{self.scheme}://127.0.0.1:0")
+        return f"{self.scheme}://127.0.0.1:{self.listener.port}"
 
     def accept(self):
         self.conn = conn = self.listener.accept()
@@ -121,6 +123,10 @@ class Rdmacm(Engine):
         spans = numpy.stack([CLIENT_SLOTS, SERVER_SLOTS, numpy.ones(BLOCKS, int)], axis=1) * size
         start = getattr(self.conn, f"start_{way}")
         return lambda: start(self.local, self.remote, spans).wait()
+
+
+class Shm(Iwarp):
+    scheme = "shm"
 
 
 class Nixl(Engine):
@@ -181,7 +187,7 @@ class Mooncake(Engine):
         return lambda: call(self.server, local, remote, sizes)
 
 
-ENGINES = {"socket": Socket, "rdmacm": Rdmacm, "nixl": Nixl, "mooncake": Mooncake}
+ENGINES = {"socket": Socket, "iwarp": Iwarp, "shm": Shm, "nixl": Nixl, "mooncake": Mooncake}
 
 
 def moves(memory, slots, source_of):

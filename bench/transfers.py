@@ -23,15 +23,12 @@ MOONCAKE = {
 }
 PEERS = {
     "socket": Peer("Blocking TCP socket, not scattered", "peer_blocks", "socket"),
-    "iwarp": Peer("**Soft iWARP**", "peer_blocks", "rdmacm"),
+    "iwarp": Peer("**Soft iWARP**", "peer_blocks", "iwarp"),
     "nixl": Peer("NIXL over TCP", "peer_blocks", "nixl", NIXL_TCP, "nixl_cu12"),
     "nixl_tuned": Peer(
         "NIXL over TCP, 256 KiB segments", "peer_blocks", "nixl", NIXL_TUNED, "nixl_cu12"
     ),
     "mooncake": Peer("Mooncake over TCP", "peer_blocks", "mooncake", MOONCAKE, "mooncake.engine"),
-    "nixl_local": Peer(
-        "NIXL on one host, with no socket", "peer_blocks", "nixl", NIXL, "nixl_cu12"
-    ),
 }
 WAYS = "read", "write"
 # A block's size, and the bounds on our ratio to the better engine and to the socket.
@@ -114,7 +111,7 @@ def main():
         parser.error("quartiles need at least 3 rounds")
     pythons = dict.fromkeys(("socket", "iwarp"), sys.executable) | {
         name: options.engines_python
-        for name in ("nixl", "nixl_tuned", "mooncake", "nixl_local")
+        for name in ("nixl", "nixl_tuned", "mooncake")
         if installed(PEERS[name], options.engines_python)
     }
     print(*throughput(pythons, options.rounds), *delays(options.rounds), sep="\n")
