@@ -6,7 +6,7 @@ from rdmacm_core.errors import InvalidArgument, InvalidState
 from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.soft.completion import SoftCompletionQueue
 from rdmacm_core.soft.handles import created, failure
-from rdmacm_core.soft.queues import SoftSharedReceiveQueue
+from rdmacm_core.soft.receive_queue import SoftSharedReceiveQueue
 from rdmacm_core.verbs import (
     Access,
     Capabilities,
@@ -92,6 +92,10 @@ class SoftDomain(ProtectionDomain):
 
     def register_view(self, view: memoryview, access: Access) -> MemoryRegion:
         return SoftRegion(self, view, access)
+
+    def holds(self, region: MemoryRegion) -> bool:
+        """Whether the region is this domain's, and still open."""
+        return region in self._regions
 
     def alloc_window(self) -> MemoryWindow:
         self.device.capabilities.require("memory_windows", self.device.name)

@@ -7,7 +7,7 @@ from typing import Protocol, cast
 
 from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
-from rdmacm_core.verbs import AsyncEventType
+from rdmacm_core.verbs import AsyncEvent, AsyncEventType, ProtectionDomain
 
 
 class Listener(Protocol):
@@ -15,7 +15,8 @@ class Listener(Protocol):
 
 
 class AsyncListener(Protocol):
-    def _on_async_event(self, kind: AsyncEventType) -> None: ...
+    @property
+    def pd(self) -> ProtectionDomain: ...
 
 
 class _Events:
@@ -52,7 +53,8 @@ class _Events:
             serial, code, detail, is_async = self._event
             if (reference := self._listeners.get(serial)) and (listener := reference()):
                 if is_async:
-                    cast(AsyncListener, listener)._on_async_event(AsyncEventType(code))
+                    source = cast(AsyncListener, listener)
+                    source.pd.device.report_event(AsyncEvent(AsyncEventType(code), source))
                 else:
                     cast(Listener, listener).on_event(code, detail)
 

@@ -1,16 +1,18 @@
-"""Queue pairs and shared receive queues of the soft backends: checks, then packing for C."""
+"""Queue pairs of the soft backends: checks, then packing for C."""
 
 import functools
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Unsupported
 from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.soft.completion import SoftCompletionQueue
+from rdmacm_core.soft.device import SoftDomain
 from rdmacm_core.soft.events import events
-from rdmacm_core.soft.handles import created, failure
+from rdmacm_core.soft.handles import failure
+from rdmacm_core.soft.receive_queue import SoftSharedReceiveQueue
+from rdmacm_core.soft.requests import REQUEST, check_range, pack_receives, pack_scatter
 from rdmacm_core.soft.trace import tracing
 from rdmacm_core.verbs import (
     Access,
@@ -28,20 +30,14 @@ from rdmacm_core.verbs import (
     RecvRequest,
     SendRequest,
     Sge,
-    SharedReceiveQueue,
     SolicitedRequest,
 )
 from rdmacm_core.verbs.opcodes import allowed_opcodes, refusal
-
-if TYPE_CHECKING:
-    from rdmacm_core.soft.device import SoftDomain
 
 MAX_SGE = 16
 """The most pieces in the scatter list of one request."""
 MAX_INLINE = 1 << 16
 
-_WR = struct.Struct(f"=4Q8I32s{lib.soft_request_size() - 96}x")  # struct soft_wr
-_SGE = struct.Struct("=QII")
 _FENCE, _SIGNALED, _SOLICITED = 1, 2, 4
 _BIND_MW = 8
 _ATOMICS = Opcode.COMPARE_AND_SWAP, Opcode.FETCH_AND_ADD
@@ -61,56 +57,13 @@ class SoftAddressHandle(AddressHandle):
         self.closed = True
 
 
-class SoftSharedReceiveQueue(SharedReceiveQueue):
-    native: Any = ffi.NULL
-    _serial = 0
-    """Its number among the listeners to events, from the first `arm_limit` on."""
-
-    def __init__(self, pd: "SoftDomain", max_wr: int, max_sge: int) -> None:
-        capabilities = pd.device.capabilities
-        _check_range("max_wr", max_wr, 1, capabilities.max_queue_depth)
-        _check_range("max_sge", max_sge, 1, capabilities.max_sge)
-        self.pd, self._max_wr = pd, max_wr
-        self._generation = service.generation
-        self.native = created(lib.soft_srq_create(max_wr, max_sge), "shared receive queue")
-
-    def post_recv(self, *requests: RecvRequest) -> None:
-        if result := lib.soft_srq_post(self.native, _pack_receives(requests), len(requests)):
-            raise failure(result, "shared receive queue")
-
-    def arm_limit(self, limit: int) -> None:
-        self.pd.device.capabilities.require("async_events", self.pd.device.name)
-        _check_range("limit", limit, 0, self._max_wr)
-        with service.lock:
-            self._serial = self._serial or events.subscribe(self)
-            if result := lib.soft_srq_arm_limit(self.native, limit, self._serial):
-                events.unsubscribe(self._serial)
-                raise failure(result, "shared receive queue")
-
-    def _on_async_event(self, kind: AsyncEventType) -> None:
-        self.pd.device.report_event(AsyncEvent(kind, self))
-
-    def close(self) -> None:
-        lib.soft_srq_close(self.native)
-        if self._serial and self._generation == service.generation:
-            with service.lock:
-                events.unsubscribe(self._serial)
-                self._serial = 0
-
-    def __del__(self, put: Any = lib.soft_srq_put, null: Any = ffi.NULL) -> None:
-        if self._serial and self._generation == service.generation:
-            service.call_soon(functools.partial(events.unsubscribe, self._serial))
-        native, self.native = self.native, null
-        put(native)
-
-
 class SoftQueuePair(QueuePair):
     """A QP on an engine. It starts in RESET; the plugin attaches `native` to its engine."""
 
-    pd: "SoftDomain"
+    pd: SoftDomain
     native: Any = ffi.NULL
 
-    def __init__(self, pd: "SoftDomain", init: QpInit, engine: Any, qp_num: int) -> None:
+    def __init__(self, pd: SoftDomain, init: QpInit, engine: Any, qp_num: int) -> None:
         send_cq, recv_cq, srq = init.send_cq, init.recv_cq, init.srq
         if not (
             isinstance(send_cq, SoftCompletionQueue) and isinstance(recv_cq, SoftCompletionQueue)
@@ -122,11 +75,10 @@ class SoftQueuePair(QueuePair):
         sizes = [init.max_send_wr, init.max_recv_wr, init.max_send_sge, init.max_recv_sge]
         limits = [capabilities.max_queue_depth] * 2 + [min(capabilities.max_sge, MAX_SGE)] * 2
         for name, size, limit in zip(QpInit._fields[3:7], sizes, limits, strict=True):
-            _check_range(name, size, 0, limit)
-        _check_range("max_inline_data", init.max_inline_data, 0, MAX_INLINE)
+            check_range(name, size, 0, limit)
+        check_range("max_inline_data", init.max_inline_data, 0, MAX_INLINE)
         tracing()
         self.pd, self.init, self.qp_num = pd, init, qp_num
-        self._domain = pd
         self._max_inline = init.max_inline_data if init.qp_type is not QpType.UD else -1
         self._generation = service.generation
         shared = srq.native if srq else ffi.NULL
@@ -157,6 +109,7 @@ class SoftQueuePair(QueuePair):
         """Receive what the engine raised with `qp_event`, as a service callback."""
 
     def _on_async_event(self, kind: AsyncEventType) -> None:
+        """For a subclass: report an event about this QP to the device's listeners."""
         self.pd.device.report_event(AsyncEvent(kind, self))
 
     @property
@@ -189,7 +142,7 @@ class SoftQueuePair(QueuePair):
         opcode, sges, wr_id, signaled, address, rkey, imm, compare_add, swap, to, fence = request
         if opcode not in self._opcodes:
             raise self._refusal(opcode)
-        length, scatter = _pack_scatter(sges)
+        length, scatter = pack_scatter(sges)
         if length > self._capabilities.max_transfer_size:
             raise InvalidArgument(
                 f"a request of {length} bytes is above this device's limit of "
@@ -207,7 +160,7 @@ class SoftQueuePair(QueuePair):
             self._capabilities.require("solicited_events", self.pd.device.name)
             flags |= _SOLICITED
         fields = opcode, flags, rkey, imm, qp_num, qkey, length, len(sges), way
-        return _WR.pack(wr_id, address, compare_add, swap, *fields) + scatter
+        return REQUEST.pack(wr_id, address, compare_add, swap, *fields) + scatter
 
     def _post_bind(
         self,
@@ -221,12 +174,12 @@ class SoftQueuePair(QueuePair):
     ) -> None:
         if Opcode.LOCAL_INV not in self._opcodes:
             raise Unsupported("a datagram queue pair cannot bind a window")
-        if region not in self._domain._regions:
+        if not self.pd.holds(region):
             raise InvalidArgument("the region is closed, or from another protection domain")
         rkey = window._next_rkey()
         fields = _BIND_MW, _SIGNALED if signaled else 0, rkey, region.lkey, 0, 0, 0, 0, b""
         try:
-            packed = _WR.pack(wr_id, address, length, access, *fields)
+            packed = REQUEST.pack(wr_id, address, length, access, *fields)
         except struct.error as error:
             raise InvalidArgument(f"wr_id is out of range: {error}") from None
         self._checked(lib.soft_qp_post_send(self.native, packed, 1), "send queue")
@@ -261,7 +214,7 @@ class SoftQueuePair(QueuePair):
         self._checked(result, "send queue")
 
     def post_recv(self, *requests: RecvRequest) -> None:
-        packed = _pack_receives(requests)
+        packed = pack_receives(requests)
         self._checked(lib.soft_qp_post_recv(self.native, packed, len(requests)), "receive queue")
 
     def post_recv_slots(self, first: Sge, count: int, wr_id: int) -> None:
@@ -293,25 +246,3 @@ class SoftQueuePair(QueuePair):
                 service.call_soon(self._dispose)
             else:
                 self._dispose()
-
-
-def _check_range(name: str, value: int, least: int, most: int) -> None:
-    if not least <= value <= most:
-        raise InvalidArgument(f"{name} must be from {least} to {most} on this device, not {value}")
-
-
-def _pack_scatter(sges: Sequence[Sge]) -> tuple[int, bytes]:
-    if len(sges) == 1:
-        return sges[0][1], _SGE.pack(*sges[0])
-    return sum(sge[1] for sge in sges), b"".join([_SGE.pack(*sge) for sge in sges])
-
-
-def _pack_receives(requests: Sequence[RecvRequest]) -> bytes:
-    parts: list[bytes] = []
-    try:
-        for sges, wr_id in requests:
-            length, scatter = _pack_scatter(sges)
-            parts += _WR.pack(wr_id, 0, 0, 0, 0, 0, 0, 0, 0, 0, length, len(sges), b""), scatter
-    except struct.error as error:
-        raise InvalidArgument(f"a field of a receive request is out of range: {error}") from None
-    return b"".join(parts)
