@@ -1,10 +1,12 @@
 # libFuzzer targets, with ASan and UBSan. They need clang.
 FUZZ_SECONDS ?= 600
 CORE_C := rdmacm_core/soft/native
-FUZZERS := iwarp_receive rc_receive messenger_frames
+FUZZERS := iwarp_receive rc_receive messenger_frames shm_ring
 iwarp_receive_C := $(CORE_C) plugins/iwarp/rdmacm_iwarp/soft/native
 rc_receive_C := $(CORE_C) plugins/ib/rdmacm_ib/engine/native plugins/roce/rdmacm_roce/soft/native
 messenger_frames_C := rdmacm_core/messaging/native tests/messaging
+shm_ring_C := $(CORE_C) plugins/shm/rdmacm_shm/native
+shm_ring_FLAGS := -Wl,--wrap=mmap,--wrap=munmap
 # These need Python, a thread or a main of their own.
 NOT_FUZZED := $(addprefix %/,door.c door_messenger.c door_operation.c driver.c poller.c watch.c simulation.c)
 
@@ -37,4 +39,4 @@ fuzz-parser-%: $(VENV)/.built $(VENV)/.extra-test
 build/fuzz/%: fuzz/%.c $(NATIVE)
 	mkdir -p build/fuzz
 	clang -g -O1 -Wall -Wextra -Werror -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		$($*_C:%=-I%) $< $(filter-out $(NOT_FUZZED),$(wildcard $($*_C:%=%/*.c))) -o $@
+		$($*_FLAGS) $($*_C:%=-I%) $< $(filter-out $(NOT_FUZZED),$(wildcard $($*_C:%=%/*.c))) -o $@

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rdmacm_core.soft import MAX_SGE, SoftDevice
+from rdmacm_core.soft import MAX_SGE, SoftDevice, tracing
 from rdmacm_core.transport import (
     Capabilities,
     DeviceInfo,
     Finding,
     IdOwner,
-    PortInfo,
     PortTable,
     Transport,
     TransportId,
-    interface_addresses,
 )
 from rdmacm_shm.engine import MAX_READ_DEPTH, check_host
 from rdmacm_shm.greeting import MAX_PRIVATE_DATA
@@ -47,8 +45,10 @@ class SharedMemory(Transport):
         return ShmId(owner, self._device, self._ports)
 
     def devices(self, settings: Any) -> Sequence[DeviceInfo]:
-        port = PortInfo(addresses=[a for some in interface_addresses().values() for a in some])
-        return [DeviceInfo(name=self._device.name, capabilities=self.capabilities, ports=[port])]
+        return [DeviceInfo(name=self._device.name, capabilities=self.capabilities)]
+
+    def why_absent(self) -> str:
+        return "RDMACM_TRACE is set, and shared memory has no packets" if tracing() else ""
 
     def diagnose(self, settings: Any) -> Sequence[Finding]:
         try:
