@@ -38,8 +38,8 @@ from rdmacm_core.cm import checks
 from rdmacm_core.cm.channel import BaseChannel, DirectChannel, HandlerSink, PrivateChannel, Sink
 from rdmacm_core.cm.dispatch import Attachment, Binding, Choice, SettingsByName, claim
 from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.fanout import FanOut
 from rdmacm_core.cm.states import CALLS, TRANSITIONS, State
+from rdmacm_core.cm.wildcard import FanOut
 from rdmacm_core.errors import (
     DeviceRemoved,
     InvalidArgument,

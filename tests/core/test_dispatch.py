@@ -8,7 +8,7 @@ import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core import transport as t
-from rdmacm_core.cm import fanout
+from rdmacm_core.cm import wildcard
 
 
 class Settings(t.TransportSettings):
@@ -55,7 +55,7 @@ class RecordedId(t.TransportId):
 
 @pytest.fixture
 def rig(monkeypatch):
-    monkeypatch.setattr(fanout, "RESCAN_INTERVAL", 0.01)
+    monkeypatch.setattr(wildcard, "RESCAN_INTERVAL", 0.01)
     rig = SimpleNamespace(
         kernel=Recorder(["127.0.0.2"]),
         soft=Recorder(["127.0.0.2", "127.0.0.3", "::1"], binds_wildcard=True),
