@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rdmacm_core.errors import RdmaOSError
+from rdmacm_core.errors import RdmaOSError, Unsupported
 from rdmacm_core.events import ConnParam, Ece, EventType, Option, PortSpace
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import read_ah
@@ -246,7 +246,12 @@ class RawId:
         name, type = _OPTIONS[option]
         native = ffi.new(type, value)
         arguments = lib.RDMA_OPTION_ID, name, native, ffi.sizeof(ffi.typeof(type).item)
-        self._call(f"set {option.name}", self._cm.rdma_set_option, *arguments)
+        try:
+            self._call(f"set {option.name}", self._cm.rdma_set_option, *arguments)
+        except Unsupported:
+            # Linux has had that one since 5.1. We put it into the QP's attributes ourselves.
+            if option is not Option.ACK_TIMEOUT:
+                raise
 
     def set_path(self, record: bytes) -> None:
         """Install a 64-byte path record in place of `resolve_route`."""

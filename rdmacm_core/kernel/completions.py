@@ -48,9 +48,12 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         events = Handle(device, "completion channel", channel, verbs.ibv_destroy_comp_channel, ())
         try:
             os.set_blocking(channel.fd, False)
-            vector = device.next_vector()
-            native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, vector)
-            if not native.cq:
+            # A device may count interrupts that it cannot get when they are first used.
+            for vector in dict.fromkeys((device.next_vector(), 0)):
+                native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, vector)
+                if native.cq:
+                    break
+            else:
                 raise pinning_failure(f"create a completion queue of {depth} on {device.name}")
             self.handle = Handle(
                 device, "completion queue", native.cq, verbs.ibv_destroy_cq, (events,)

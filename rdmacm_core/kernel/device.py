@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
 from rdmacm_core.events import EventType, PortSpace
+from rdmacm_core.kernel import sysfs
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.channel import CmEvent, RawId
 from rdmacm_core.kernel.completions import KernelCompletionQueue
@@ -104,6 +106,7 @@ class KernelDevice(Device):
         self._generation = service.generation
         self._anchor: RawId | None = None
         self._anchor_address = b""
+        self._link_rate = 0.0
         self._spacer = ffi.NULL
         self._linger: Timer | None = None
         self._vectors = itertools.count(os.getpid())  # So that processes spread out too.
@@ -111,6 +114,15 @@ class KernelDevice(Device):
     @property
     def inherited(self) -> bool:
         return self._generation != service.generation
+
+    @property
+    def link_rate(self) -> float:
+        # A port that is down shows a rate that means nothing. Asking one that is up can be slow.
+        if not self._link_rate:
+            up = (it for it in sysfs.ports() if it.device == self.name and it.state == "ACTIVE")
+            rates = (re.match(r"\d+(\.\d+)?", port.read("rate")) for port in up)
+            self._link_rate = max((float(rate[0]) * 1e9 for rate in rates if rate), default=0)
+        return self._link_rate
 
     def alloc_pd(self) -> KernelDomain:
         with self._in_use():

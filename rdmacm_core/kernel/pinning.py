@@ -15,7 +15,7 @@ from rdmacm_core.verbs.device_memory import DeviceMemory, GpuMemory
 if TYPE_CHECKING:
     from rdmacm_core.kernel.device import KernelDevice
 
-_LOCAL_WRITE = int(Access.LOCAL_WRITE)
+_LOCAL_WRITE, _RELAXED = int(Access.LOCAL_WRITE), int(Access.RELAXED_ORDERING)
 _PINS_FOR_WRITING = int(Access.LOCAL_WRITE | Access.MW_BIND)
 
 
@@ -35,9 +35,16 @@ def pin(device: "KernelDevice", pd: Any, memory: memoryview | DeviceMemory, flag
     return Pin(_register_dmabuf(device, pd, memory, flags), device.verbs.ibv_dereg_mr, None)
 
 
+def _register(device: "KernelDevice", pd: Any, address: int, length: int, flags: int) -> Any:
+    pointer = ffi.cast("void *", address)
+    if flags & _RELAXED:  # In older releases only this call drops the flag for an older kernel.
+        return device.verbs.ibv_reg_mr_iova2(pd, pointer, length, address, flags)
+    return device.verbs.ibv_reg_mr(pd, pointer, length, flags)
+
+
 def _pin_view(device: "KernelDevice", pd: Any, view: memoryview, flags: int) -> Pin:
     warn_if_children_would_crash(device.verbs, view)
-    if mr := device.verbs.ibv_reg_mr(pd, ffi.cast("void *", address_of(view)), len(view), flags):
+    if mr := _register(device, pd, address_of(view), len(view), flags):
         return Pin(mr, device.verbs.ibv_dereg_mr, view[:])  # The caller cannot release this view.
     error = pinning_failure(f"register {len(view)} bytes on {device.name}")
     if error.errno == errno.EFAULT and flags & _PINS_FOR_WRITING:
@@ -63,8 +70,7 @@ def _register_on_gpu(device: "KernelDevice", pd: Any, memory: GpuMemory, flags: 
     try:
         return _register_dmabuf(device, pd, memory, flags)
     except RdmaOSError as error:
-        address = ffi.cast("void *", memory.address)
-        if mr := device.verbs.ibv_reg_mr(pd, address, memory.length, flags):
+        if mr := _register(device, pd, memory.address, memory.length, flags):
             return mr
         second = failure("register it by its address")
         raise type(error)(

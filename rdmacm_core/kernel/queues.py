@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 
 _LONGEST_INLINE = 64 * 1024
 _SMALLER_INLINE_SIZES = (96, 48, 0)
+_MODIFY_ATTEMPTS = 5
+"""On RoCE the step to RTR looks the neighbour up again, and gives it only a second to answer."""
 _SIGNALED, _FENCE, _SOLICITED = lib.IBV_SEND_SIGNALED, lib.IBV_SEND_FENCE, lib.IBV_SEND_SOLICITED
 _STATE, _MAX_READS = int(QpAttrMask.STATE), int(QpAttrMask.MAX_QP_RD_ATOMIC)
 _READ_LIKE = 1 << Opcode.READ | 1 << Opcode.COMPARE_AND_SWAP | 1 << Opcode.FETCH_AND_ADD
@@ -327,8 +329,12 @@ class KernelQueuePair(_Receiver, QueuePair):
         if self.init.qp_type == QpType.UC:
             mask &= ~_ONLY_RELIABLE
         with self.handle as qp:
-            if code := self.handle.device.verbs.ibv_modify_qp(qp, attr, mask):
-                raise failure(f"move the queue pair to {QpState(state).name}", code)
+            for _ in range(_MODIFY_ATTEMPTS):
+                code = self.handle.device.verbs.ibv_modify_qp(qp, attr, mask)
+                if code != errno.ETIMEDOUT:
+                    break
+        if code:
+            raise failure(f"move the queue pair to {QpState(state).name}", code)
         if state == QpState.INIT and attr.port_num:
             self.port_num = attr.port_num
         elif state == QpState.RTS:
@@ -373,8 +379,10 @@ class KernelQueuePair(_Receiver, QueuePair):
             options = theirs.options if theirs and theirs.vendor_id == ours.vendor_id else 0
             native = ffi.new("struct ibv_ece *", [ours.vendor_id, options])
             with self.handle as qp:
-                if code := self.handle.device.verbs.ibv_set_ece(qp, native):
-                    raise failure("set the queue pair's ECE options", code)
+                code = self.handle.device.verbs.ibv_set_ece(qp, native)
+            # mlx5 answers the query even if its firmware lacks ECE.
+            if code and code != errno.EOPNOTSUPP:
+                raise failure("set the queue pair's ECE options", code)
 
     def attach(self, group: AhAttr) -> None:
         with self.handle as qp:

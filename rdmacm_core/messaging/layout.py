@@ -21,6 +21,11 @@ _LARGEST_POOL = 2 * MIB
 _SHORT_FRAME = 32  # The send ring starts with one slot of this size for each place in the queue.
 _PINNED_INLINE = 60  # One byte more doubles the send queue of a ConnectX.
 _READ_DEPTH = 128
+_SOFT_DEPTH = 128
+_SHALLOWEST, _DEEPEST, _ADAPTERS_SPARES = 64, 1024, 4
+_BLOCK, _ROUND_TRIP = 4 * KIB, 10e-6
+_PLACES_PER_BLOCK = 3  # Transfers get 3/4 of the queue, and refill it only as they hear of room.
+_LIMIT_PER_PLACE = 128 * KIB  # A place pins about 400 bytes, so 100 queues take a third of a limit.
 
 
 class Layout(NamedTuple):
@@ -59,7 +64,7 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
         slot_count = credits + SPARE_SLOTS
     if slot_count > capabilities.max_queue_depth:
         raise ConfigError(f"recv_depth is above what device {device.name} can post")
-    depth = 60 if pinned else 128  # Adapters round up to a power of two, after some spares.
+    depth = _adapter_send_depth(device, limit) if pinned else _SOFT_DEPTH
     # With less than three frames, a full ring might hold no signalled request to free it.
     ring_size = depth * _SHORT_FRAME + max(3 * max_frame, 8 * KIB if thrifty else 64 * KIB)
     return Layout(
@@ -73,6 +78,18 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
         max_request=min(4 * MIB, capabilities.max_transfer_size),
         transfer_budget=4 * MIB if pinned else 2 * MIB,
     )
+
+
+def _adapter_send_depth(device: Device, limit: int | None) -> int:
+    """Enough to keep the link busy with small blocks, if 100 such queues can be locked."""
+    room = min(_DEEPEST, device.capabilities.max_queue_depth)
+    if limit is not None:
+        room = min(room, limit // _LIMIT_PER_PLACE)
+    wanted = device.link_rate / 8 * _ROUND_TRIP / _BLOCK * _PLACES_PER_BLOCK
+    places = _SHALLOWEST
+    while places < wanted and 2 * places <= room:
+        places *= 2
+    return places - _ADAPTERS_SPARES  # They add those, and round up to a power of two.
 
 
 def read_depths(config: EndpointConfig, device: Device) -> tuple[int, int]:

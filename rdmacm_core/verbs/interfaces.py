@@ -425,6 +425,11 @@ class Device(ABC):
     removed = False
     """True once the device has been taken out of the host."""
 
+    @property
+    def link_rate(self) -> float:
+        """The bits a second of its fastest port that is up, or 0 if that is not known."""
+        return 0
+
     @abstractmethod
     def alloc_pd(self) -> ProtectionDomain:
         """Return a new protection domain, which the caller closes."""

@@ -300,6 +300,8 @@ int rdma_set_option(struct rdma_cm_id *ibv, int level, int name, void *value, si
     struct cm_id *id = (struct cm_id *)ibv;
     if (level == RDMA_OPTION_IB)
         return install_path(id, value, size);
+    if (name == RDMA_OPTION_ID_ACK_TIMEOUT && world->settings.old_system)
+        return errno = ENOSYS, -1;
     bool is_byte = name == RDMA_OPTION_ID_TOS || name == RDMA_OPTION_ID_ACK_TIMEOUT;
     if (size != (is_byte ? 1 : sizeof(int)))
         return errno = EINVAL, -1;

@@ -42,6 +42,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_co
     ENTER(NULL);
     if (depth < 1 || vector < 0 || vector >= VECTORS)
         return errno = EINVAL, NULL;
+    if (vector && world->settings.one_interrupt)
+        return errno = ENOSPC, NULL;
     depth = profile_of(context)->size_cq(depth);
     if (pin(depth * ENTRY_BYTES))
         return NULL;

@@ -23,6 +23,10 @@ struct standin_settings {
     bool records;          /* Arguments go to the journal. */
     bool delays_writes;    /* Relaxed and device memory gets them late and out of order: bus.c. */
     bool peer_answers, neighbours_answer;
+    bool firmware_lacks_ece;
+    bool old_system;     /* Linux 5.0 with rdma-core 28: no relaxed ordering or ACK_TIMEOUT. */
+    bool one_interrupt;  /* The other completion vectors are counted, and cannot be had. */
+    int slow_neighbours; /* So many steps to RTR time out. */
     bool copies_on_fork; /* Otherwise RDMAV_FORK_SAFE takes registered pages from a child. */
     uint8_t default_tos; /* The port's `default_roce_tos`. */
 };

@@ -137,6 +137,8 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
     bool refused = access & PINS_FOR_WRITING && !may_pin_for_writing((uintptr_t)host, length);
     charge(registration_cost(length));
     ENTER(NULL);
+    if (access & IBV_ACCESS_OPTIONAL_RANGE && world->settings.old_system)
+        return errno = EINVAL, NULL;
     if (length && (refused || !copy_from(this_process, host, &byte, 1) ||
                    !copy_from(this_process, host + length - 1, &byte, 1))) {
         uint64_t offset;
@@ -161,6 +163,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
 {
     if (iova != (uintptr_t)address)
         return errno = EOPNOTSUPP, NULL;
+    if (world->settings.old_system)
+        access &= ~IBV_ACCESS_OPTIONAL_RANGE;
     return ibv_reg_mr(pd, address, length, access);
 }
 

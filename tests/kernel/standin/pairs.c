@@ -167,6 +167,8 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
         (mask & IBV_QP_MAX_QP_RD_ATOMIC && attr->max_rd_atomic > qp->profile->reads_out) ||
         (mask & IBV_QP_MAX_DEST_RD_ATOMIC && attr->max_dest_rd_atomic > qp->profile->reads_in))
         return EINVAL;
+    if (to == IBV_QPS_RTR && qp->profile->link == ROCE && world->settings.slow_neighbours)
+        return world->settings.slow_neighbours--, ETIMEDOUT;
 #define TAKE(bit, field) qp->attr.field = mask & bit ? attr->field : qp->attr.field
     TAKE(IBV_QP_ACCESS_FLAGS, qp_access_flags);
     TAKE(IBV_QP_QKEY, qkey);
@@ -200,6 +202,8 @@ int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
     if (!profile_of(qp->context)->ece)
         return errno = EOPNOTSUPP;
     *ece = ((struct queue_pair *)qp)->ece;
+    if (world->settings.firmware_lacks_ece)
+        ece->options = 0;
     return 0;
 }
 
@@ -208,7 +212,7 @@ int ibv_set_ece(struct ibv_qp *ibv, struct ibv_ece *ece)
 {
     ENTER(errno);
     struct queue_pair *qp = (struct queue_pair *)ibv;
-    if (!qp->profile->ece || !ece->vendor_id)
+    if (!qp->profile->ece || !ece->vendor_id || world->settings.firmware_lacks_ece)
         return errno = EOPNOTSUPP;
     if (ece->comp_mask || ece->vendor_id != qp->ece.vendor_id || ibv->state > IBV_QPS_INIT)
         return errno = EINVAL;

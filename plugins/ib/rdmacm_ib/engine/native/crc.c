@@ -3,12 +3,15 @@
  * Both are bit-reflected: the top bit of a remainder is its constant term. Tables take eight bytes
  * a step. Where the CPU can multiply without carries, a run is instead folded down to 16 bytes that
  * leave the same remainder, and those are reduced by Barrett's method. The VCRC counts as 32 bits
- * wide there, with its polynomial times x to the 16th.
+ * wide there, with its polynomial times x to the 16th. ARM has an instruction for the ICRC.
  */
 #include "engine.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <endian.h>
+#include <sys/auxv.h>
 #endif
 
 #define MAX_MASKED (8 + IB_GRH_SIZE + 8) /* an LRH, a GRH or IP header, and UDP */
@@ -176,6 +179,24 @@ CARRYLESS static uint32_t by_folding(const struct crc *crc, uint32_t state, cons
         a = fold(a, near, load(at));
     return reduce(crc, a);
 }
+
+#elif defined(__aarch64__)
+static bool has_instruction;
+
+__attribute__((constructor)) static void look_for_instruction(void)
+{
+    has_instruction = getauxval(AT_HWCAP) & HWCAP_CRC32;
+}
+
+/* The ICRC, for a multiple of 8 bytes. */
+static uint32_t by_instruction(uint32_t state, const uint8_t *at, size_t length)
+{
+    for (uint64_t word; length; at += sizeof word, length -= sizeof word) {
+        memcpy(&word, at, sizeof word);
+        __asm__(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(state) : "r"(le64toh(word)));
+    }
+    return state;
+}
 #endif
 
 /* Continue a remainder over some bytes, which also go to `copy` unless that is NULL. */
@@ -195,6 +216,9 @@ static uint32_t update(const struct crc *crc, uint32_t state, const uint8_t *at,
 #ifdef __x86_64__
     if (length >= 16 && __builtin_cpu_supports("pclmul"))
         state = by_folding(crc, state, at, done = length / 16 * 16);
+#elif defined(__aarch64__)
+    if (has_instruction && crc == &crcs[IB_ICRC])
+        state = by_instruction(state, at, done = length / 8 * 8);
 #endif
     return by_table(crc, state, at + done, length - done);
 }
