@@ -6,7 +6,7 @@ UCXX ?= $(BIN)/python
 ENGINES ?= $(BIN)/python
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-gpu test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -16,6 +16,10 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-burst test-network test-released test-slow: test-%: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m $* $(ARGS)
+
+# It skips, and says why, unless the environment has a CUDA build of torch and the host a GPU.
+test-gpu: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -rs -m gpu tests/gpu $(ARGS)
 
 test-adapters: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m adapters tests/kernel $(ARGS)
