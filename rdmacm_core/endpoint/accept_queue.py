@@ -29,8 +29,9 @@ from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
 from rdmacm_core.endpoint.handshake import Arrival, Handshake, HandshakeState, turn_down
+from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters, why_listener_left_idle
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.pings import Pings
+from rdmacm_core.endpoint.pings import KNOCK, Pings
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.rails.admission import Admission
 from rdmacm_core.endpoint.rails.bundle import Bundle
@@ -189,6 +190,8 @@ class AcceptQueue:
         framed = self._config.framing == "message"
         try:
             self._screen.check_address(request.id.peer_address)
+            if framed and request.private_data.startswith(KNOCK):
+                return refusal("it answers pings, and not rping", framed)
             if framed:
                 return self._admit_greeting(request, read_request(request.private_data))
             self._begin(Arrival(request, None))
@@ -227,14 +230,14 @@ class AcceptQueue:
     def _begin(self, arrival: Arrival) -> Handshake:
         request, exchange = arrival
         if exchange and exchange.request.kind == Kind.PING:
-            ping = Handshake(self._config, request, exchange, self._on_ping_finish)
+            ping = Handshake(self._config, request, exchange, self._on_ping_finish, self.roots)
             self._pings.answer(ping)
             return ping
         if len(self._pending) + len(self._taken) + len(self._established) >= self._config.backlog:
             raise TurnedAway("its backlog is full")
         if self._connections_left() <= 0:
             raise TurnedAway(_TOO_MANY_CONNECTIONS)
-        handshake = Handshake(self._config, request, exchange, self._on_finish)
+        handshake = Handshake(self._config, request, exchange, self._on_finish, self.roots)
         self._pending[handshake] = None
         self._changed()
         return handshake
@@ -260,6 +263,8 @@ class AcceptQueue:
         self.outcomes[handshake.state] += 1
         if rail := handshake.winner:
             self._last_success = time.monotonic()
+            why_idle = functools.partial(why_listener_left_idle, handshake.greeting, self.roots)
+            warn_of_idle_adapters(self._config, rail, why_idle)
             if not rail.ended:
                 self.open_rails.add(rail)
                 rail.observe(self._on_rail_change)

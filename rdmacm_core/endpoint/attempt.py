@@ -1,7 +1,8 @@
-"""A client's try at one address over one transport."""
+"""A client's try at one path."""
 
 import errno
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rdmacm_core.address import Address, source_for
@@ -19,6 +20,7 @@ from rdmacm_core.endpoint.greeting import (
     room_for_user,
 )
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.paths import Path, setbacks
 from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.errors import (
@@ -30,8 +32,11 @@ from rdmacm_core.errors import (
     Unreachable,
 )
 from rdmacm_core.events import checked_private_data
+from rdmacm_core.transport.contract import NotMine
 
 _RESOLVE_TIMEOUT = 10.0
+_SLOW_FAILURE = 0.2
+"""Seconds. A quicker failure is cheaper to meet again than to be wrong about."""
 _CHALLENGEABLE = Kind.REQUEST, Kind.KNOCK
 _UNPROVEN = "the listener did not prove that it knows the secret"
 
@@ -56,65 +61,80 @@ class Challenged(Exception):
 class Attempt:
     """Its steps follow its id's events, in the order of the methods here. None of them waits."""
 
+    cm_id: CmId | None = None
+    rail: Rail | None = None
+    session: Session | None = None
+    answer = Greeting(Kind.ACCEPT)
+    """The listener's, once it has come. With raw framing it has only the private data."""
+    error: RdmaOSError | None = None
+    device = ""
+    """The name of the one that it sets out from, once that is known."""
+    claimed = False
+    """Its fabric has taken the address as its own."""
+    is_routed = is_ending = was_passed_over = False
+    is_awaited = True
+    fallbacks: Sequence["Attempt"] = ()
+    """Those that start only if it fails."""
     _exchange: Exchange
+    _led_by: "Attempt | None" = None
+    _began = _ended = _step_began = 0.0
+    _depth = 0
 
-    def __init__(
-        self,
-        config: EndpointConfig,
-        ask: Ask,
-        address: Address,
-        transport: str,
-        backend: str | None,
-    ) -> None:
-        self.cm_id: CmId | None = None
-        self.rail: Rail | None = None
-        self.session: Session | None = None
-        self._config, self._ask, self._address = config, ask, address
-        self._transport, self._backend = transport, backend
+    def __init__(self, config: EndpointConfig, ask: Ask, path: Path) -> None:
+        self.config, self.ask, self.path = config, ask, path
         self._framed = config.framing == "message"
         self._steps: dict[str, float] = {}
-        self._step_began = 0.0
+        if path.nic:
+            self.device = path.nic.device
 
     def __str__(self) -> str:
-        return f"{self.fabric} to {self._address.on(None)}"
-
-    @property
-    def fabric(self) -> str:
-        """Such as "soft iwarp", or only the transport until a backend has claimed the address."""
-        backend = self.cm_id.backend if self.cm_id else None
-        return f"{backend} {self._transport}" if backend else self._transport
-
-    @property
-    def claimed(self) -> bool:
-        """Whether one of the transport's backends has taken the address as its own."""
-        return self.cm_id is not None and self.cm_id.backend is not None
+        return f"{self.path.fabric} to {self.path.address.on(None)}"
 
     def again(self, ask: Ask) -> "Attempt":
-        """A new attempt on the same path."""
-        return Attempt(self._config, ask, self._address, self._transport, self._backend)
+        """A new attempt on the same path, which takes this one's place."""
+        other = Attempt(self.config, ask, self.path)
+        other.fallbacks, other.is_awaited, self.is_awaited = self.fallbacks, self.is_awaited, False
+        return other
+
+    def follow(self, path: Path) -> "Attempt":
+        """An attempt on a path that this one's answer has suggested."""
+        other = Attempt(self.config, Ask(Kind.FOLLOW, b"", self._exchange.next_key), path)
+        other._led_by = self
+        return other
 
     def resolve_addr(self, channel: DirectChannel, sources: list[Address]) -> None:
-        source = source_for([self._address], sources) if sources else None
-        self._step_began = time.monotonic()
-        self.cm_id = new_id(channel, self._config, self._transport, self._backend)
-        self.cm_id.resolve_addr(self._address, source=source, timeout=_RESOLVE_TIMEOUT)
+        fabric, address, nic = self.path
+        source = nic.address if nic else source_for([address], sources) if sources else None
+        self._began = self._step_began = time.monotonic()
+        self.cm_id = cm_id = new_id(channel, self.config, fabric.plugin.name, fabric.spec.name)
+        try:
+            cm_id.resolve_addr(address, source=source, timeout=_RESOLVE_TIMEOUT)
+        except NotMine:
+            self.was_passed_over = True
+            raise
+        self.claimed = cm_id.backend is not None
+        self.device = cm_id.device.name if cm_id.device else self.device
 
     def resolve_route(self) -> None:
-        assert self.cm_id
+        assert self.cm_id and self.cm_id.device
         self._finish_step("resolve_addr")
+        self.claimed, self.device = True, self.cm_id.device.name
         self.cm_id.resolve_route(_RESOLVE_TIMEOUT)
 
     def request(self, domain: Domain | None, nonce: bytes, number: int, features: int) -> None:
-        cm_id, (kind, data, key) = self.cm_id, self._ask
+        cm_id, (kind, data, key) = self.cm_id, self.ask
         assert cm_id and cm_id.device
         self._finish_step("resolve_route")
+        self.is_routed = True
         if data:
             limit = room_for_user("connect", cm_id.device.capabilities, self._framed, bool(key))
-            checked_private_data(data, limit, "connect", self.fabric + " with a secret" * bool(key))
+            checked_private_data(
+                data, limit, "connect", f"{self.path.fabric}{' with a secret' * bool(key)}"
+            )
         if kind is Kind.KNOCK:  # Whoever answers must find nothing behind this queue pair.
             cm_id.create_qp(max_send_wr=1, max_recv_wr=1)
         else:
-            self.rail = Rail(cm_id, self._config, domain)
+            self.rail = Rail(cm_id, self.config, domain)
             self.rail.initiator = True
         self._finish_step("create_qp")
         if self._framed:
@@ -128,30 +148,43 @@ class Attempt:
             data, responder_resources=responder_resources, initiator_depth=initiator_depth
         )
 
-    def commit(self, established: Event) -> Rail:
-        """Make this attempt the connection."""
-        rail, depth = self.rail, established.param.initiator_depth
+    def read_answer(self, established: Event) -> None:
         self._finish_step("handshake")
-        if rail and not self._framed:
-            rail.setup = self._steps
-            rail.meet(established.private_data, depth)
-            return rail
+        self._depth = established.param.initiator_depth
+        if not self._framed:
+            self.answer = Greeting(Kind.ACCEPT, established.private_data)
+            return
         try:
-            greeting = self._open(established)
+            self.answer = self._open(established)
         except BadGreeting as error:
-            if self._ask.key:
+            if self.ask.key:
                 raise Unauthorized(f"{_UNPROVEN}: {error}") from None
             raise Unreachable(str(error), errno.EPROTO) from None
-        if greeting.kind != Kind.ACCEPT or not rail:
+        if self.answer.kind != Kind.ACCEPT or not self.rail:
             raise Unreachable("the peer accepted without a greeting of its own", errno.EPROTO)
-        rail.setup, self.session = self._steps, Session(self._exchange, greeting.number)
-        rail.meet(greeting, depth)
-        rail.commit(self._exchange.commit)
+
+    def commit(self) -> Rail:
+        """Make this attempt the connection."""
+        rail, answer = self.rail, self.answer
+        assert rail
+        rail.setup = self._steps
+        if self._led_by:
+            first = self._led_by.answer
+            answer = answer._replace(private_data=first.private_data, paths=first.paths)
+        if self._framed:
+            self.session = Session(self._exchange, answer.number, answer.paths)
+            rail.meet(answer, self._depth)
+            rail.commit(self._exchange.commit)
+        else:
+            rail.meet(answer.private_data, self._depth)
+        if self.path.is_adapter:
+            setbacks.forgive(*self._setback)
         return rail
 
     def error_for(self, event: Event) -> RdmaOSError | Challenged:
         """What an event of failure means. Only `Rejected` and `Unauthorized` are final."""
-        error = event.to_error("")
+        assert self.cm_id
+        error, self.was_passed_over = event.to_error(""), self.cm_id.backend is None
         if not isinstance(error, Rejected):
             return reworded(error, str(error).removeprefix(": "))
         data, status = event.private_data, event.status
@@ -171,7 +204,7 @@ class Attempt:
         if greeting.kind == Kind.REJECT:
             reason = f" with {data!r}" if data else ""
             return Rejected(rejected + reason, status=status, private_data=data)
-        if greeting.kind == Kind.CHALLENGE and self._ask.key and self._ask.kind in _CHALLENGEABLE:
+        if greeting.kind == Kind.CHALLENGE and self.ask.key and self.ask.kind in _CHALLENGEABLE:
             return Challenged(Ask(Kind.RESPONSE, b"", self._exchange.next_key))
         # Quoted, so that a peer's words stay text in a log or a terminal.
         words = f"the listener says {data.decode(errors='replace')!r}"
@@ -184,6 +217,25 @@ class Attempt:
             return self._exchange.open(decode_greeting(reply.private_data))
         except BadProof:
             raise Unauthorized(_UNPROVEN) from None
+
+    def note_failure(self, error: RdmaOSError) -> None:
+        self.error, self._ended = error, time.monotonic()
+
+    @property
+    def was_in_vain(self) -> bool:
+        """Whether it is an adapter's, and has been waited for at some length."""
+        took = (self._ended or time.monotonic()) - self._began
+        return self.path.is_adapter and self.is_awaited and took > _SLOW_FAILURE
+
+    def remember_setback(self) -> None:
+        setbacks.note(*self._setback)
+
+    def has_failed_lately(self) -> bool:
+        return self.path.is_adapter and setbacks.has(*self._setback)
+
+    @property
+    def _setback(self) -> tuple[str, Address, str]:
+        return self.device, self.path.address, (self._led_by or self).path.address.host
 
     def explain_silence(self) -> str:
         transport_id = self.cm_id.transport_id if self.cm_id else None

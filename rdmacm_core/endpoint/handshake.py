@@ -14,18 +14,27 @@ A client that races fabrics makes several attempts, each of which arrives as an 
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from rdmacm_core.cm.events import Event
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.greeting import Greeting, Kind, no_because, room_for_user
+from rdmacm_core.endpoint.greeting import (
+    PATHS,
+    RAILS,
+    Greeting,
+    Kind,
+    no_because,
+    room_for_paths,
+    room_for_user,
+)
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.shortage import as_rdma_error
+from rdmacm_core.endpoint.suggestions import encode_suggestions, suggest
 from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError, Unauthorized
 from rdmacm_core.runtime.service import service
 
@@ -68,7 +77,9 @@ class Handshake:
         request: Event,
         asked: Exchange | Greeting | None,
         on_finish: Callable[["Handshake"], None],
+        roots: Iterable[CmId] = (),
     ) -> None:
+        """`roots` are the listener's ids, whose addresses it may suggest."""
         first, exchange = request.id, Exchange(asked) if isinstance(asked, Greeting) else asked
         assert first.peer_address and first.local_address and first.device
         self.state = HandshakeState.PENDING
@@ -89,7 +100,7 @@ class Handshake:
         """The reply for attempts that come after the finish. With none, they start afresh."""
         self.arrived_at = self.accepted_at = time.monotonic()
         self._config, self._capabilities = config, first.device.capabilities
-        self._on_finish = on_finish
+        self._on_finish, self._roots = on_finish, roots
         self._proven = bool(exchange and exchange.proven)
         self._requests: dict[CmId, Arrival] = {}
         self._rails: dict[Rail, Exchange | None] = {}
@@ -174,19 +185,32 @@ class Handshake:
             rail.meet(offer or arrival.event.private_data, asked.initiator_depth)
             rail.setup["request"] = self.accepted_at - self.arrived_at
             rail.setup["create_qp"] = time.monotonic() - self.accepted_at
-            answer = rail.greeting(Kind.ACCEPT)
-            answer = answer._replace(private_data=self._answer, number=self._config.rails)
+            answer = self._complete(rail.greeting(Kind.ACCEPT), arrival)
             cm_id.accept(
                 arrival.encode(answer),
                 responder_resources=min(rail.depths[0], asked.responder_resources),
                 initiator_depth=min(rail.depths[1], asked.initiator_depth),
             )
+            if exchange and answer.paths:
+                self.keys.append(exchange.next_key)
             rail.observe(self._on_rail_change)
             self._rails[rail] = exchange
         except BaseException as error:
             rail.end(ConnectionClosed(str(error)))
             raise
         return rail
+
+    def _complete(self, answer: Greeting, arrival: Arrival) -> Greeting:
+        exchange, cm_id, config = arrival.exchange, arrival.event.id, self._config
+        assert cm_id.device
+        # A client that follows a suggestion has had the data with it.
+        data = b"" if exchange and exchange.request.kind == Kind.FOLLOW else self._answer
+        paths = b""
+        if exchange and exchange.request.features & PATHS:
+            suggested = suggest(config, self._roots, cm_id, bool(answer.features & RAILS))
+            room = room_for_paths(cm_id.device.capabilities, exchange.proven, data)
+            paths = encode_suggestions(suggested, room)
+        return answer._replace(private_data=data, number=config.rails, paths=paths)
 
     def _on_rail_change(self, rail: Rail) -> None:
         ready = rail in self._rails and rail.ready  # Asking may itself bring us here.

@@ -12,6 +12,9 @@ from rdmacm_core.runtime.service import Timer, service
 MAX_PINGS = 16
 """At once. One more takes the place of the oldest."""
 PING_LIFETIME = 60.0
+KNOCK = b"rdmacm ping?"
+"""The private data with which `rdmacm ping` first tries rping's exchange. rping ignores it, and a
+listener turns it down with no fuss, which tells the command to send a ping."""
 
 
 class Pings:
