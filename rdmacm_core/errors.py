@@ -13,24 +13,21 @@ class ConfigError(RdmaError, ValueError):
 
 
 class RdmaOSError(RdmaError, OSError):
-    """A failure with the errno that Linux gives for it.
-
-    It takes a message and an errno in either order, so `RdmaOSError(errno.EIO, "why")` means the
-    same as `RdmaOSError("why", errno.EIO)`. `str()` gives the message alone.
-    """
+    """A failure with the errno that Linux gives for it. `str()` gives the message alone."""
 
     default_errno = errno.EIO
     """The errno of an error of this class that is given none."""
 
-    def __init__(self, message: str | int | None, code: int | str | None = None) -> None:
-        if isinstance(code, str) and not isinstance(message, str):
-            message, code = code, message
+    def __init__(self, message: str, code: int | None = None) -> None:
         if not isinstance(code, int | None):
-            raise TypeError(f"an errno must be a number, not {code!r}")
+            raise TypeError(f"the message comes first, and the errno must be a number: {code!r}")
         super().__init__(self.default_errno if code is None else code, message)
 
     def __str__(self) -> str:
         return str(self.strerror)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.strerror!r}, {self.errno})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.strerror, self.errno), self.__dict__
@@ -53,9 +50,7 @@ class BufferTooSmall(InvalidArgument):
 
     default_errno = errno.EMSGSIZE
 
-    def __init__(
-        self, message: str | int | None, code: int | str | None = None, *, size: int = 0
-    ) -> None:
+    def __init__(self, message: str, code: int | None = None, *, size: int = 0) -> None:
         super().__init__(message, code)
         self.size = size
 
@@ -77,8 +72,8 @@ class _Declined(RdmaOSError, ConnectionRefusedError):
 
     def __init__(
         self,
-        message: str | int | None,
-        code: int | str | None = None,
+        message: str,
+        code: int | None = None,
         *,
         status: int = 0,
         private_data: bytes = b"",

@@ -10,11 +10,10 @@ ERRORS = [each for each in EXPORTS if isinstance(each, type) and issubclass(each
 
 
 @pytest.mark.parametrize("kind", ERRORS)
-def test_both_orders_of_message_and_errno_mean_the_same(kind):
+def test_an_error_survives_repr_and_pickle(kind):
     first = kind("why", errno.EPIPE)
     for error in (
         first,
-        kind(errno.EPIPE, "why"),
         kind(message="why", code=errno.EPIPE),
         eval(repr(first), {kind.__name__: kind}),
         pickle.loads(pickle.dumps(first)),
@@ -23,6 +22,6 @@ def test_both_orders_of_message_and_errno_mean_the_same(kind):
 
 
 def test_an_errno_may_be_missing_but_not_text():
-    assert rdma.Timeout("why").errno == rdma.Timeout(None, "why").errno == errno.ETIMEDOUT
+    assert rdma.Timeout("why").errno == errno.ETIMEDOUT
     with pytest.raises(TypeError, match="must be a number"):
-        rdma.RdmaOSError("why", "EPIPE")
+        rdma.RdmaOSError(errno.EPIPE, "why")

@@ -158,7 +158,8 @@ class Adapter(SoftDevice):
         """Port n is `ports[n - 1]`. Change one with `set_port`."""
         self.qp_numbers = QpNumbers()
         """Where its queue pairs get their numbers."""
-        self._born = service.generation
+        self.generation = service.generation
+        """The `service.generation` in which it was made."""
         self._active = [True] * len(ports)
         self._groups: Counter[bytes] = Counter()
         self._users = 0
@@ -169,7 +170,7 @@ class Adapter(SoftDevice):
         adapter = lib.ib_adapter_new(api(), len(ports))
         if not adapter:
             raise RdmaOSError("cannot make an adapter: no memory, or a core of another version")
-        self.native = ffi.gc(adapter, partial(_free, self._born))
+        self.native = ffi.gc(adapter, partial(_free, self.generation))
         """The engine's handle, for a link in another extension."""
         for number, port in enumerate(ports, 1):
             self.set_port(number, port)
@@ -196,7 +197,7 @@ class Adapter(SoftDevice):
         """Undo one `hold`."""
         with service.lock:
             self._users -= 1
-            if not self._users and self._born == service.generation:
+            if not self._users and self.generation == service.generation:
                 self._idle_since = time.monotonic()
                 self._linger = self._linger or service.call_later(_LINGER, self._close_if_idle)
 
@@ -259,19 +260,21 @@ class Adapter(SoftDevice):
             raise InvalidArgument("loss, duplication and reordering are shares from 0 to 1")
         lib.ib_impair(self.native, loss, duplication, reordering, seed % 2**64)
 
-    def _join(self, gid: bytes) -> None:
+    def join(self, gid: bytes) -> None:
+        """Count a QP into a multicast group. The link joins with the first."""
         if not self._groups[gid]:
             self.link.join(gid)
         self._groups[gid] += 1
 
-    def _leave(self, gid: bytes) -> None:
+    def leave(self, gid: bytes) -> None:
+        """Undo one `join`."""
         self._groups[gid] -= 1
         if not self._groups[gid]:
             del self._groups[gid]
             self.link.leave(gid)
 
     def _check(self) -> None:
-        if self._born != service.generation:
+        if self.generation != service.generation:
             raise InvalidState(f"device {self.name} was inherited through fork; make a new one")
 
     def _check_port(self, number: int) -> None:

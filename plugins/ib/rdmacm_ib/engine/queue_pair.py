@@ -2,9 +2,9 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Unsupported
 from rdmacm_core.soft import SoftDomain, SoftQueuePair
@@ -12,9 +12,7 @@ from rdmacm_core.transport import Notification, service
 from rdmacm_core.verbs import AhAttr, AsyncEventType, QpAttr, QpAttrMask, QpInit, QpState, QpType
 from rdmacm_ib.engine._native import ffi, lib
 from rdmacm_ib.engine.paths import NO_PATH, pack_path, unpack_path
-
-if TYPE_CHECKING:
-    from rdmacm_ib.engine.adapter import Adapter
+from rdmacm_ib.engine.qp_numbers import QpNumbers
 
 MULTICAST_QPN = 0xFFFFFF
 """The QP number to which a datagram for a group is sent."""
@@ -53,10 +51,26 @@ _REQUIRED: dict[tuple[QpType, QpState, QpState], int] = {
 }
 
 
+class Host(Protocol):
+    """What a queue pair needs of its `Adapter`."""
+
+    name: str
+    native: Any
+    generation: int
+    qp_numbers: QpNumbers
+
+    @property
+    def ports(self) -> Sized: ...
+    def hold(self) -> None: ...
+    def release(self) -> None: ...
+    def join(self, gid: bytes) -> None: ...
+    def leave(self, gid: bytes) -> None: ...
+
+
 class AdapterQueuePair(SoftQueuePair):
     """Made in RESET by `ProtectionDomain.create_qp` on an `Adapter`."""
 
-    def __init__(self, pd: SoftDomain, init: QpInit, adapter: "Adapter") -> None:
+    def __init__(self, pd: SoftDomain, init: QpInit, adapter: Host) -> None:
         if init.qp_type not in _TYPES:
             raise Unsupported(f"device {adapter.name} has only RC, UC and UD queue pairs")
         self.on_notification: Callable[[Notification], object] = lambda what: None
@@ -135,9 +149,9 @@ class AdapterQueuePair(SoftQueuePair):
             self._check()
             if gid in self._groups:
                 return
-            self._adapter._join(gid)
+            self._adapter.join(gid)
             if code := lib.ib_qp_join(self.native, gid):
-                self._adapter._leave(gid)
+                self._adapter.leave(gid)
                 raise RdmaOSError(f"cannot attach to a group: {os.strerror(code)}", code)
             self._groups.add(gid)
 
@@ -150,7 +164,7 @@ class AdapterQueuePair(SoftQueuePair):
                 raise RdmaOSError("the queue pair is not in that group", errno.EADDRNOTAVAIL)
             self._groups.remove(gid)
             lib.ib_qp_leave(self.native, gid)
-            self._adapter._leave(gid)
+            self._adapter.leave(gid)
 
     @property
     def path(self) -> AhAttr:
@@ -185,7 +199,7 @@ class AdapterQueuePair(SoftQueuePair):
         self.on_notification(Notification.COMM_EST if established else Notification.PATH_MIG)
 
     def _is_open(self) -> bool:
-        return self._open and self._adapter._born == service.generation
+        return self._open and self._adapter.generation == service.generation
 
     def _check(self) -> None:
         if not self._is_open():
@@ -198,5 +212,5 @@ class AdapterQueuePair(SoftQueuePair):
             if self._is_open():
                 self._open = False
                 while self._groups:
-                    self._adapter._leave(self._groups.pop())
+                    self._adapter.leave(self._groups.pop())
                 self._adapter.release()
