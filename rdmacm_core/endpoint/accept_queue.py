@@ -23,8 +23,7 @@ from collections.abc import Sequence
 
 from rdmacm_core.address import Address
 from rdmacm_core.cm.channel import DirectChannel
-from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.id import CmId
+from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal

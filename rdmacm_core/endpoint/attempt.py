@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from rdmacm_core.address import Address, source_for
 from rdmacm_core.cm.channel import DirectChannel
-from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.id import CmId
+from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import new_id
 from rdmacm_core.endpoint.greeting import (

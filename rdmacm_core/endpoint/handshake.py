@@ -18,8 +18,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.id import CmId
+from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.greeting import (
     PATHS,

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from rdmacm_core.address import Address, is_name, look_up, look_up_local
 from rdmacm_core.cm.channel import DirectChannel
-from rdmacm_core.cm.events import Event
+from rdmacm_core.cm.id import Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.attempt import Ask, Attempt, Challenged, reworded
 from rdmacm_core.endpoint.fabrics import is_shortcut
