@@ -3,31 +3,40 @@
 A job is "round_trip", or reads like "stream 1048576". Both libraries move numpy's arrays.
 """
 
+import importlib
+import os
 import socket
+import sys
 import time
+from pathlib import Path
 
 import jobs
 import numpy
 
-BYTES_IN_A_TURN = 512 << 20
+BYTES_IN_A_TURN = 256 << 20
 LARGEST = 64 << 20
 
 
 class Rdmacm:
     def __init__(self, scheme):
         import rdmacm_core
+        from rdmacm_core.transport import register_plugin
 
-        self.rdma, self.scheme = rdmacm_core, scheme
+        self.rdma, self.url = rdmacm_core, f"{scheme}://127.0.0.1:0"
+        if scheme == "unix":
+            sys.path.append(str(Path(__file__).parents[1] / "examples/unix-transport"))
+            register_plugin(importlib.import_module("rdmacm_unix"))
+            self.url = f"unix://@rdmacm-bench-{os.getpid()}"
 
     def listen(self):
-        self.listener = self.rdma.listen(f"{self.scheme}://127.0.0.1:0")
-        return self.listener.port
+        self.listener = self.rdma.listen(self.url)
+        return str(self.listener.addresses[0])
 
     def accept(self):
         self.use(self.listener.accept())
 
-    def connect(self, port):
-        self.use(self.rdma.connect(f"{self.scheme}://127.0.0.1:{port}"))
+    def connect(self, url):
+        self.use(self.rdma.connect(url))
 
     def use(self, conn):
         self.send, self.recv = conn.send, conn.recv_into

@@ -15,6 +15,7 @@ UCX = {"UCX_TLS": "posix,self", "UCX_LOG_LEVEL": "fatal"}
 MESSAGES = {
     "shm": Peer("**Shared memory**", "peer_same_host", "shm"),
     "iwarp": Peer("**Soft iWARP**", "peer_same_host", "iwarp"),
+    "unix": Peer("The example plugin, in plain Python", "peer_same_host", "unix"),
     "ucxx": Peer("UCXX on shared memory, spinning", "peer_same_host", "ucxx", UCX, "ucxx"),
 }
 BLOCKS = {
@@ -50,10 +51,9 @@ def compare(peers, jobs, measure, pythons, rounds):
                 measure(pairs[name], jobs[1][0])  # The first makes the connection.
         samples = {name: defaultdict(list) for name in pairs}
         for _ in range(rounds):
-            for job, _, other, _ in jobs:
+            for job, *_ in jobs:
                 for name, pair in pairs.items():
-                    if name in ("shm", "iwarp", other):
-                        samples[name][job].append(measure(pair, job))
+                    samples[name][job].append(measure(pair, job))
     yield from figure_table(peers, {job: (title, "{:.2f}") for job, title, _, _ in jobs}, samples)
     yield RATIO_HEADING
     for job, title, other, target in jobs:
