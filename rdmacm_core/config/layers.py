@@ -16,11 +16,11 @@ from rdmacm_core.transport.settings import (
     Settings,
     as_config_error,
     as_table,
-    from_json,
     mistake,
     tidy_key,
     unique,
 )
+from rdmacm_core.transport.spelling import from_json
 
 Layer = tuple[str, Any]
 """Where some settings were written, and those settings: a mapping, or a checked model."""

@@ -33,9 +33,9 @@ from rdmacm_core.transport.settings import (
     TransportSettings,
     mistake,
     quoted,
-    split_list,
     tidy_key,
 )
+from rdmacm_core.transport.spelling import split_list
 from rdmacm_core.transport.units import Duration, Size
 
 

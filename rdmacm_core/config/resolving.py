@@ -1,6 +1,5 @@
 """Turns the arguments of `listen` and `connect` into one EndpointConfig."""
 
-import marshal
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,32 +8,47 @@ from rdmacm_core.config.layers import build
 from rdmacm_core.config.model import EndpointConfig
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import registry
-from rdmacm_core.transport.settings import quoted
+from rdmacm_core.transport.settings import Settings, as_table, quoted
 
 Target = str | Address | tuple[Any, ...] | EndpointConfig | None
 
 _CACHE_SIZE = 512
-# An entry also keeps alive the arguments whose ids are in its key.
-_cache: dict[object, tuple[EndpointConfig, object]] = {}
+_cache: dict[object, EndpointConfig] = {}
 
 
 def resolve(
     target: Target, config: EndpointConfig | None, overrides: Mapping[str, Any]
 ) -> EndpointConfig:
-    """Keywords override the target, which overrides the config. A repeat costs a look-up."""
+    """Keywords override the target, which overrides the config. A repeat is not checked again."""
     if config is None and not overrides and isinstance(target, EndpointConfig):
         return target
-    # Values may be equal and not mean the same, as 1 and True. Their marshalled forms differ.
+    key = _key(target), _key(config), _key(dict(overrides)), registry.removals
     try:
-        where = id(target) if isinstance(target, EndpointConfig) else repr(target)
-        key = where, id(config), marshal.dumps(dict(overrides)), registry.removals
-    except ValueError:  # It is not plain data.
+        known = _cache.get(key)
+    except TypeError:  # A value cannot be hashed.
         return _resolve(target, config, overrides)
-    if not (known := _cache.get(key)):
+    if known is None:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
-        known = _cache[key] = _resolve(target, config, overrides), (target, config)
-    return known[0]
+        known = _cache[key] = _resolve(target, config, overrides)
+    return known
+
+
+def _key(value: object) -> object:
+    """Equal only for values that mean the same, which 1 and True do not."""
+    kind = type(value)
+    match value:
+        case str() | int() | float() | None:
+            return kind, value
+        case dict():
+            return tuple((name, _key(each)) for name, each in value.items())
+        case list() | tuple():
+            return kind, *map(_key, value)
+        case Address():
+            return kind, value, value.transport
+        case Settings():
+            return kind, _key(as_table(value))
+    return kind, value
 
 
 def _resolve(

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pydantic import SecretBytes, SecretStr
 
 from rdmacm_core.errors import ConfigError
-from rdmacm_core.transport.settings import HIDDEN, from_json, quoted
+from rdmacm_core.transport.settings import HIDDEN, quoted
+from rdmacm_core.transport.spelling import from_json
 
 SHORTEST = 32
 MAX_SECRETS = 8

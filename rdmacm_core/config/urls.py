@@ -7,7 +7,8 @@ from urllib.parse import unquote, unquote_plus
 from rdmacm_core.address import Address
 from rdmacm_core.errors import ConfigError
 from rdmacm_core.transport.registry import DEFAULT_ORDER, registry
-from rdmacm_core.transport.settings import from_json, quoted, split_list
+from rdmacm_core.transport.settings import quoted
+from rdmacm_core.transport.spelling import from_json, split_list
 
 _NO_SECRET = (
     "A secret cannot go in a URL, which logs and process lists show; use secret_file or "

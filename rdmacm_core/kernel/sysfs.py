@@ -52,7 +52,10 @@ def _hex(text: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Port:
-    """One port of a device. The properties and methods read sysfs each time."""
+    """Port `number` of the device named `device`, under the folder `sysfs`.
+
+    The properties and methods read sysfs each time.
+    """
 
     device: str
     number: int
@@ -84,9 +87,11 @@ class Port:
 
     @property
     def lid(self) -> int | None:
+        """Its LID, once a subnet manager has given it one."""
         return _hex(self.read("lid")) or None
 
     def pkeys(self) -> list[int]:
+        """The P_Keys of the partitions that it is in."""
         slots = (self.read(f"pkeys/{index}") for index in _numbers_in(f"{self._path}/pkeys"))
         return [pkey for pkey in map(_hex, slots) if pkey & 0x7FFF]
 

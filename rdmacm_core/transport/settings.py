@@ -5,17 +5,17 @@ A mistake travels as pydantic's `ValidationError`, which gathers its location, a
 model. `as_config_error` turns it into `ConfigError` on the way out to the caller.
 """
 
+import ast
 import difflib
 import functools
+import inspect
 import itertools
-import json
 import re
 import reprlib
+import textwrap
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from decimal import Decimal
-from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import (
     BaseModel,
@@ -28,8 +28,8 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from rdmacm_core.errors import ConfigError
+from rdmacm_core.transport.spelling import from_json, read_as
 
-_NOTHING = ("", "none", "null")
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 HIDDEN = "**********"
@@ -98,84 +98,63 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def as_table(value: object, key: str = "") -> Mapping[Any, Any]:
     """A model counts as the settings that it was given. An empty table is None in YAML."""
     if isinstance(value, Settings):
-        given = {name: each for name, each in value if name in value.model_fields_set}
+        given = {name: getattr(value, name) for name in sorted(value.model_fields_set)}
         return given | (value.model_extra or {})
     if value is not None and not isinstance(value, Mapping):
         raise mistake(key, value, f"must be a table of settings, not {quoted(value)}")
     return value or {}
 
 
-def from_json(value: Any) -> Any:
-    """A table or a list that came as JSON, as it may in a variable. `[::1]:7471` is not JSON."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(value, str) and isinstance(parsed := json.loads(value), list | dict):
-            return parsed
-    return value
+def _finish_schema(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    docstrings = _field_docstrings(model)
+    for name, field in model.model_fields.items():
+        described = schema["properties"].get(field.alias or name, {})
+        if name in docstrings:
+            described.setdefault("description", docstrings[name])
+        # pydantic leaves the bounds of a Size or a Duration under its own names.
+        for part in (described, *described.get("anyOf", ())):
+            part |= {_BOUNDS[bound]: part.pop(bound) for bound in _BOUNDS if bound in part}
 
 
-def split_list(value: Any) -> Any:
-    """The items of a list that came as JSON or with commas, of which the last may trail."""
-    value = from_json(value)
-    return value.strip().removesuffix(",").split(",") if isinstance(value, str) else value
+def _field_docstrings(model: type[BaseModel]) -> dict[str, str]:
+    """pydantic's `use_attribute_docstrings` would parse the source at every start, and not now."""
+    found = {}
+    for base in reversed(model.__mro__[: model.__mro__.index(Settings)]):
+        with suppress(OSError, TypeError, SyntaxError):  # Its source cannot be had.
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+            for pair in itertools.pairwise(definition.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return found
 
 
-def _read_as(annotation: Any, value: Any) -> Any:
-    """Undo what writing does to a value: spaces, letter case, quotes, commas for a list."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    text = str(value).strip().lower() if isinstance(value, str | bool) else None
-    if origin is Annotated:
-        return _read_as(arguments[0], value)
-    if origin in (Union, UnionType):
-        if NoneType in arguments and text in _NOTHING:
-            return None
-        others = [each for each in arguments if each is not NoneType]
-        return _read_as(others[0], value) if len(others) == 1 else value
-    if origin is tuple and arguments[1:] == (...,):
-        value = [] if text in _NOTHING else split_list(value)
-        if isinstance(value, set | frozenset):
-            raise ConfigError("must be a list, since a set has no order")
-        if isinstance(value, list | tuple):
-            return [_read_as(arguments[0], item) for item in value]
-    if text is None:
-        return value
-    if origin is Literal:
-        return next((choice for choice in arguments if str(choice).lower() == text), text)
-    if isinstance(value, bool) and annotation in (int, float):
-        raise ConfigError("must be a number")
-    if annotation is int and re.fullmatch(r"0x[0-9a-f]+|0o[0-7]+|0b[01]+", text):
-        return int(text, 0)
-    if annotation is int and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d?", text):  # As Helm prints 1000000.
-        return Decimal(text)
-    if annotation is int and re.fullmatch(r"\d+\.000", text):
-        raise ConfigError("must be a whole number, with no separators")
-    return value.strip() if isinstance(value, str) else value
+class _RaisesConfigError(type(BaseModel)):  # type: ignore[misc]
+    """In place of an `__init__`, which pydantic would also call for a nested value."""
+
+    def __call__(cls, /, *arguments: Any, **values: Any) -> Any:
+        with as_config_error({}):
+            return super().__call__(*arguments, **values)
 
 
-def _name_bounds(schema: dict[str, Any]) -> None:
-    """pydantic leaves the bounds of an optional Size or Duration under its own names."""
-    for field in schema["properties"].values():
-        for choice in field.get("anyOf", ()):
-            choice |= {_BOUNDS[name]: choice.pop(name) for name in _BOUNDS if name in choice}
+if TYPE_CHECKING:  # A type checker cannot see that the two metaclasses fit.
+    _Model = BaseModel
+else:
+
+    class _Model(BaseModel, metaclass=_RaisesConfigError, defer_build=True):
+        pass
 
 
-class Settings(BaseModel):
+class Settings(_Model):
     """Frozen and strict about unknown keys. Bad input raises `ConfigError`."""
 
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
         populate_by_name=True,
-        use_attribute_docstrings=True,
         defer_build=True,
-        json_schema_extra=_name_bounds,
+        json_schema_extra=_finish_schema,
     )
-
-    def __init__(self, /, **values: Any) -> None:
-        with as_config_error({}):
-            super().__init__(**values)
-
-    # Or pydantic would call it for a nested value, and the error's location would be lost.
-    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def model_validate(cls, obj: Any, **options: Any) -> Self:
@@ -221,7 +200,7 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_text(cls, value: Any, info: ValidationInfo) -> Any:
-        return _read_as(cls.model_fields[str(info.field_name)].annotation, value)
+        return read_as(cls.model_fields[str(info.field_name)].annotation, value)
 
 
 @contextmanager

@@ -156,3 +156,14 @@ def test_what_a_subclass_adds_before_validation_is_read_as_any_other_input():
 
     assert Site().replace(roce={"tos": 8}).roce.tos == 8
     assert Site().model_dump() == EndpointConfig(address="roce://h:1?roce.tos=4").model_dump()
+
+
+def test_a_fields_docstring_is_its_description_in_the_schema():
+    class Described(EndpointConfig):
+        shard: int = Field(0, alias="shardIndex")
+        """Which part this is."""
+
+    schema = Described.model_json_schema()
+    assert schema["properties"]["shardIndex"]["description"] == "Which part this is."
+    assert schema["properties"]["linger"]["description"].startswith("How long closing waits")
+    assert schema["$defs"]["RoceConfig"]["properties"]["mtu"]["description"]

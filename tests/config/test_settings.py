@@ -133,6 +133,11 @@ def test_a_repeat_is_cached_but_values_that_merely_compare_equal_are_not_confuse
     assert from_url("rdma://h:1", backlog=1) is from_url("rdma://h:1", backlog=1)
     with pytest.raises(ConfigError):
         from_url("rdma://h:1", backlog=True)
+    for secret in (b"a" * 32, b"b" * 32):
+        assert from_url("rdma://h:1", EndpointConfig(secret=secret)).load_secrets() == (secret,)
+    for transport in ("ib", "roce"):
+        config = EndpointConfig(address=f"{transport}://h:1", transports="ib,roce")
+        assert from_url(None, config, linger=1).addresses[0].transport == transport
     assert from_url(Address("h", 1, "ib")).transports != from_url(Address("h", 1)).transports
 
 
