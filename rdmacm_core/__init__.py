@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from rdmacm_core.address import Address
     from rdmacm_core.cm.addrinfo import AddrInfo, create_ep, getaddrinfo
     from rdmacm_core.cm.channel import DirectChannel, EventChannel
-    from rdmacm_core.cm.events import Event
-    from rdmacm_core.cm.id import CmId
+    from rdmacm_core.cm.id import CmId, Event
     from rdmacm_core.cm.resources import Resource, get_devices, resources
     from rdmacm_core.cm.states import State
     from rdmacm_core.config import EndpointConfig, load_config
@@ -43,8 +42,7 @@ _HOMES = {
     "address": ("Address",),
     "cm.addrinfo": ("AddrInfo", "create_ep", "getaddrinfo"),
     "cm.channel": ("DirectChannel", "EventChannel"),
-    "cm.events": ("Event",),
-    "cm.id": ("CmId",),
+    "cm.id": ("CmId", "Event"),
     "cm.resources": ("Resource", "get_devices", "resources"),
     "cm.states": ("State",),
     "config": ("EndpointConfig", "load_config"),

@@ -1,7 +1,8 @@
 """The event channel for asyncio."""
 
-from rdmacm_core.cm.channel import BaseChannel
-from rdmacm_core.cm.events import Event
+from rdmacm_core.cm.channel import BaseChannel, arrived
+from rdmacm_core.cm.id import Event
+from rdmacm_core.runtime.waiting import deadline_after
 
 
 class EventChannel(BaseChannel):
@@ -9,7 +10,7 @@ class EventChannel(BaseChannel):
 
     async def get(self, timeout: float | None = None) -> Event:
         """Return the next event, or raise `Timeout`. A call that is cancelled loses no event."""
-        return await self._get_async(timeout)
+        return arrived(await self._sink.get_async(deadline_after(timeout)), timeout)
 
     async def __aenter__(self) -> "EventChannel":
         return self

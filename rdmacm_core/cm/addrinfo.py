@@ -9,6 +9,7 @@ from rdmacm_core.address import NAME_TIMEOUT, Address, is_name, look_up
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.errors import InvalidArgument, Unreachable
 from rdmacm_core.events import PortSpace
+from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.waiting import run_interruptibly
 from rdmacm_core.verbs import ProtectionDomain
 
@@ -62,7 +63,10 @@ def create_ep(
     """
     if info.source is None and info.destination is None:
         raise InvalidArgument("the AddrInfo has neither a source nor a destination")
-    cm_id = CmId(port_space=info.port_space, **choice)
+    if info.destination is None and qp is not None:
+        cm_id: CmId = _ListenerWithQps(pd, qp, port_space=info.port_space, **choice)
+    else:
+        cm_id = CmId(port_space=info.port_space, **choice)
     try:
         if info.destination is not None:
             cm_id.resolve_addr(info.destination, source=info.source)
@@ -71,12 +75,28 @@ def create_ep(
                 cm_id.create_qp(pd, **qp)
         elif info.source is not None:
             cm_id.bind_addr(info.source)
-            if qp is not None:
-                cm_id._child_qp = lambda child: child.create_qp(pd, **qp)
     except BaseException:
         cm_id.close()
         raise
     return cm_id
+
+
+class _ListenerWithQps(CmId):
+    """Gives each child a QP before it hands the child out."""
+
+    def __init__(self, pd: ProtectionDomain | None, qp: Mapping[str, Any], **choice: Any) -> None:
+        super().__init__(**choice)
+        self._childrens_pd, self._childrens_qp = pd, qp
+
+    @signals.deferring
+    def get_request(self, timeout: float | None = None) -> CmId:
+        child = super().get_request(timeout)
+        try:
+            child.create_qp(self._childrens_pd, **self._childrens_qp)
+        except BaseException:
+            child.close()
+            raise
+        return child
 
 
 def _port_number(port: int | str | None) -> int:

@@ -1,11 +1,18 @@
 """CmId: librdmacm's calls, checked here and dispatched to whichever transport has the address.
 
+A CmId puts each call's steps in order, and turns what a transport reports into events. Its state is
+in parts that know nothing of it:
+
+- `Lifecycle` has the state, which changes only as the tables in `states.py` allow.
+- `Bindings` has the transports' halves of the id, and its options.
+- `Queues` has the QP, and what was made for it.
+- A `Sink` has the events that are not yet fetched.
+
 Invariants:
-- `service.lock` guards every field. No call waits while it holds the lock, and a signal handler
-  can break into a call only while it waits.
-- `_state` changes only as the tables in `states.py` allow. A call enters its next state before it
-  asks the transport, which may report the outcome at once, and goes back if the transport raises.
-- An id has one `_binding`, or a `_fanout` if it is bound to a wildcard, or neither; never both.
+- `service.lock` guards the id and its parts. No call waits while it holds the lock, and a signal
+  handler can break into a call only while it waits.
+- A call enters its next state before it asks the transport, which may report the outcome at once,
+  and goes back if the transport raises.
 - A transport holds an id weakly and a channel holds it strongly. So the collector closes a dropped
   id that waits in its own calls, and any other lives as long as its channel.
 """
@@ -15,39 +22,22 @@ import errno
 import itertools
 import logging
 import os
-import socket
-import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from rdmacm_core.address import (
-    NAME_TIMEOUT,
-    Address,
-    AddressLike,
-    is_name,
-    look_up,
-    look_up_listening,
-    look_up_local,
-    source_for,
-)
+from rdmacm_core.address import NAME_TIMEOUT, Address, AddressLike, is_name, look_up_listening
 from rdmacm_core.cm import checks
-from rdmacm_core.cm.channel import BaseChannel, DirectChannel, HandlerSink, PrivateChannel, Sink
-from rdmacm_core.cm.dispatch import Attachment, Binding, Choice, SettingsByName, claim
-from rdmacm_core.cm.events import Event
-from rdmacm_core.cm.states import CALLS, TRANSITIONS, State
-from rdmacm_core.cm.wildcard import FanOut
-from rdmacm_core.errors import (
-    DeviceRemoved,
-    InvalidArgument,
-    InvalidState,
-    RdmaError,
-    RdmaOSError,
-    Timeout,
-)
+from rdmacm_core.cm.bindings import Bindings
+from rdmacm_core.cm.choice import Choice, SettingsByName
+from rdmacm_core.cm.dispatch import Attachment, Binding, Report, Upcalls
+from rdmacm_core.cm.event import EventOf
+from rdmacm_core.cm.queues import Queues
+from rdmacm_core.cm.resolution import Resolution, look_up_source
+from rdmacm_core.cm.sinks import Channel, HandlerSink, PrivateSink, Sink, sink_of
+from rdmacm_core.cm.states import Lifecycle, State
+from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Timeout
 from rdmacm_core.events import (
     ConnParam,
     Ece,
@@ -58,10 +48,9 @@ from rdmacm_core.events import (
     checked_private_data,
 )
 from rdmacm_core.runtime import signals
-from rdmacm_core.runtime.service import BUSY_PATIENCE, BUSY_PAUSE, service
-from rdmacm_core.runtime.waiting import deadline_after, inherited, run_interruptibly
-from rdmacm_core.transport.contract import IdOwner, NotMine, TransportId
-from rdmacm_core.transport.interfaces import route_source
+from rdmacm_core.runtime.service import service
+from rdmacm_core.runtime.waiting import deadline_after, run_interruptibly
+from rdmacm_core.transport.contract import IdOwner, TransportId
 from rdmacm_core.transport.registry import Fabric, registry
 from rdmacm_core.verbs import (
     BufferLike,
@@ -70,13 +59,11 @@ from rdmacm_core.verbs import (
     Device,
     ProtectionDomain,
     QpAttr,
-    QpInit,
     QpState,
     QpType,
     QueuePair,
     SharedReceiveQueue,
 )
-from rdmacm_core.verbs.interfaces import Closeable
 
 log = logging.getLogger("rdmacm.cm")
 
@@ -89,12 +76,16 @@ _numbers = itertools.count()
 _live: dict[int, "weakref.ref[CmId]"] = {}
 os.register_at_fork(after_in_child=_live.clear)
 
-C = TypeVar("C", bound=Closeable)
-
 
 def live_ids() -> list[tuple[int, "CmId"]]:
     """This process's open ids with their numbers, oldest first. Call it with the service lock."""
     return [(number, cm_id) for number, weak in list(_live.items()) if (cm_id := weak())]
+
+
+class Event(EventOf["CmId"]):
+    """A plain value: there is nothing to acknowledge."""
+
+    __slots__ = ()
 
 
 class CmId:
@@ -112,34 +103,16 @@ class CmId:
     """Yours to use. A child starts with its listener's."""
     event: Event | None = None
     """The last event that a call waited for; on a new child, its request."""
-    qp: QueuePair | None = None
-    """The QP that `create_qp` made, with its queues in `send_cq` and `recv_cq`."""
-    send_cq: CompletionQueue | None = None
-    """Where the sends of the id's QP complete, once it has one."""
-    recv_cq: CompletionQueue | None = None
-    """Where its receives complete."""
 
-    _state = State.CLOSED  # Until construction has succeeded, there is nothing to close.
-    _generation = -1
-    _binding: Binding | None = None
-    _fanout: FanOut | None = None
-    _ended_because = ""
-    _pd: ProtectionDomain | None = None
-    _srq: SharedReceiveQueue | None = None
-    _qp_under_way = False
-    # A listener's.
     _backlog = 0
-    _unfetched: "set[CmId]"
-    """The children whose requests are still queued. As on Linux, these fill the backlog."""
-    _child_qp: Callable[["CmId"], object] | None = None
-    # A child's.
-    _siblings: "set[CmId] | None" = None
-    """Its listener's `_unfetched`."""
-    _request = ConnParam()
+    """Above 0 once the id has listened."""
+    _listener_number: int | None = None
+    _request: ConnParam | None = None
+    """These two are a child's."""
 
     def __init__(
         self,
-        channel: BaseChannel | DirectChannel | None = None,
+        channel: Channel[Event] | None = None,
         *,
         handler: Callable[[Event], object] | None = None,
         port_space: PortSpace = PortSpace.TCP,
@@ -156,24 +129,30 @@ class CmId:
         fabrics = registry.select(names, backend)
         choice = Choice(fabrics, names is not None, _PORT_SPACES[port_space], device, settings)
         with service.lock:
-            self._begin(HandlerSink(handler) if handler else channel, choice, {})
+            self._begin(
+                choice, {}, channel, HandlerSink(handler) if handler else _sink_for(channel)
+            )
 
-    def _begin(self, sink: Sink | None, choice: Choice, options: dict[Option, Any]) -> None:
-        self._choice = choice
-        self._options = options
-        self._owned: list[Closeable] = []
-        self._generation = service.generation
+    def _begin(
+        self,
+        choice: Choice,
+        options: dict[Option, Any],
+        channel: Channel[Event] | None,
+        sink: Sink[Event],
+    ) -> None:
+        sink.add(self)
+        self._choice, self._channel, self._sink = choice, channel, sink
         self._number = next(_numbers)
-        self._sink = sink or PrivateChannel()
-        self._synchronous = sink is None
-        self._sink._add(self)
-        self._state = State.IDLE
-        _live[self._number] = weakref.ref(self)
+        weak = _live[self._number] = weakref.ref(self)
+        upcalls = Upcalls(partial(_report_to, weak), partial(_offer_to, weak))
+        self._bindings = Bindings(choice, options, upcalls)
+        self._life = Lifecycle()
+        self._queues = Queues(self._life)
 
     @property
     def state(self) -> State:
         """Where the id is now, which may be ahead of the events that you have fetched."""
-        return self._state
+        return self._life.state
 
     @property
     def port_space(self) -> PortSpace:
@@ -181,58 +160,57 @@ class CmId:
         return self._choice.port_space
 
     @property
-    def channel(self) -> BaseChannel | DirectChannel | None:
+    def channel(self) -> Channel[Event] | None:
         """Where the id's events go. None for an id that has a handler or waits in each call."""
-        sink = None if self._synchronous else self._sink
-        return sink if isinstance(sink, BaseChannel | DirectChannel) else None
+        return self._channel
 
     @property
     def transport(self) -> str | None:
         """The plugin that claimed the address. None before that, and for a wildcard."""
-        return self._binding.fabric.plugin.name if self._binding else None
+        binding = self._bindings.claimed
+        return binding.fabric.plugin.name if binding else None
 
     @property
     def backend(self) -> str | None:
         """Which of the transport's backends has the id, "kernel" or "soft". None if neither."""
-        return self._binding.fabric.spec.name if self._binding else None
+        binding = self._bindings.claimed
+        return binding.fabric.spec.name if binding else None
 
     @property
     def transport_id(self) -> TransportId | None:
         """The plugin's half of this id, for calls that only that plugin has."""
-        return self._binding.transport_id if self._binding else None
+        binding = self._bindings.claimed
+        return binding.transport_id if binding else None
 
     @property
     def device(self) -> Device | None:
         """The device, once a specific address is bound or a peer's is resolved."""
-        return self._binding.transport_id.device if self._binding else None
+        binding = self._bindings.claimed
+        return binding.transport_id.device if binding else None
 
     @property
     def capabilities(self) -> Capabilities | None:
         """What the device can do, or with none the backend. None with no `transport` either."""
-        if binding := self._binding:
+        if binding := self._bindings.claimed:
             return (binding.transport_id.device or binding.fabric.transport).capabilities
         return None
 
     @property
     def local_address(self) -> Address | None:
         """This end's address. On iWARP an unbound client's port is 0 until it connects."""
-        if self._binding:
-            return self._binding.transport_id.local_address
-        return self._fanout.address if self._fanout else None
+        return self._bindings.local_address
 
     @property
     def peer_address(self) -> Address | None:
         """The other end's address, from ADDR_RESOLVED or the request on."""
-        return self._binding.transport_id.peer_address if self._binding else None
+        binding = self._bindings.claimed
+        return binding.transport_id.peer_address if binding else None
 
     @property
     def attachments(self) -> list[Attachment]:
         """The fabrics that the id is bound on: none, one, or for a wildcard one for each device."""
-        if self._binding:
-            return [self._binding.attachment]
         with service.lock:
-            bindings = self._fanout.endpoints.values() if self._fanout else ()
-            return list(dict.fromkeys(binding.attachment for binding in bindings))
+            return self._bindings.attachments
 
     # Addresses.
 
@@ -243,20 +221,16 @@ class CmId:
         A wildcard is bound on every transport, all on one port. Raises `RdmaOSError` with Linux's
         errno if the port is taken or no fabric has the address.
         """
-        self._check("bind_addr")
+        self._life.check("bind_addr")
         if is_name(local := self._choice.parse(address)):
             find = partial(look_up_listening, local)
             local = run_interruptibly(find, NAME_TIMEOUT, f"looking up {local.host!r}")[0]
         service.run_patiently(partial(self._bind, local))
 
     def _bind(self, local: Address) -> None:
-        self._check("bind_addr")
-        if local.is_wildcard:
-            self._fanout = FanOut(self, local)
-        else:
-            self._binding = claim(self, local, lambda new: new.bind(local))
-            self._binding.go_live()
-        self._state = State.ADDR_BOUND
+        self._life.check("bind_addr")
+        self._bindings.bind(local)
+        self._life.enter(State.ADDR_BOUND)
 
     def resolve_addr(
         self, destination: AddressLike, *, source: AddressLike | None = None, timeout: float = 2
@@ -266,99 +240,33 @@ class CmId:
         An id that is not bound takes `source`, or else the address that the route picks.
         """
         peer, local = self._choice.parse(destination), None
-        deadline = deadline_after(timeout)
-        if source is not None and self._state is State.IDLE:
+        deadline_after(timeout)
+        if source is not None and self.state is State.IDLE:
             if is_name(local := self._choice.parse(source)):
-                local = _look_up_source(local, peer)
+                local = look_up_source(local, peer)
             checks.check_families(local, peer)
         with service.lock:
-            self._check("resolve_addr")
+            self._life.check("resolve_addr")
             if local:
                 try:
                     self._bind(local)
-                    local = None
                 except RdmaOSError as error:
-                    if error.errno != errno.EBUSY:  # Or else `_resolve` keeps trying.
+                    if error.errno != errno.EBUSY:  # Or else the resolution keeps trying.
                         raise
-            if bound := self.local_address:
+            if bound := self._bindings.local_address:
                 checks.check_families(bound, peer)
-            if is_name(peer):
-                self._attempt(State.ADDR_QUERY, self._look_up, peer, local, timeout)
-            else:
-                self._attempt(State.ADDR_QUERY, self._resolve, peer, local, timeout, deadline)
+            resolution = Resolution(self._bindings, self._life, bound or local, timeout)
+            self._life.attempt(State.ADDR_QUERY, resolution.start, peer)
         if self._synchronous:
             self._await(f"resolve_addr {peer}", None, EventType.ADDR_RESOLVED)
-
-    def _resolve(
-        self, peer: Address, source: Address | None, timeout: float, deadline: float
-    ) -> None:
-        if peer.is_wildcard:
-            peer = Address("127.0.0.1" if peer.family == socket.AF_INET else "::1", peer.port)
-
-        def ask(new: TransportId) -> None:
-            if source:
-                new.bind(source)
-            new.resolve_addr(peer, timeout)
-
-        try:
-            if self._binding:
-                return self._binding.transport_id.resolve_addr(peer, timeout)
-            source = self._fanout.address if self._fanout else source
-            if source and source.is_wildcard:
-                source = route_source(peer).with_port(source.port)
-            if self._fanout:
-                self._fanout.close()
-                self._fanout = None
-            self._binding = claim(self, peer, ask)
-            self._binding.go_live()
-        except NotMine as refusal:
-            self._fail_resolution(refusal.errno, str(refusal))
-        except RdmaOSError as error:
-            now = time.monotonic()
-            if error.errno != errno.EBUSY or now >= deadline:
-                raise
-            again = partial(
-                self._resolve, peer, source, timeout, min(deadline, now + BUSY_PATIENCE)
-            )
-            service.call_later(BUSY_PAUSE, partial(self._resume_resolution, again))
-
-    def _look_up(self, peer: Address, source: Address | None, timeout: float) -> None:
-        local, deadline = source or self.local_address, deadline_after(timeout)
-        expired = False
-
-        def expire() -> None:
-            nonlocal expired
-            expired = True
-            self._fail_resolution(errno.ETIMEDOUT, f"looking up {peer.host!r} timed out")
-
-        def found(result: Future[list[Address]]) -> None:
-            timer.cancel()
-            if not expired:
-                self._resume_resolution(
-                    lambda: self._resolve(result.result()[0], source, timeout, deadline)
-                )
-
-        timer = service.call_later(timeout, expire)
-        service.run_blocking(partial(look_up, peer, local.family if local else 0), found)
-
-    def _resume_resolution(self, step: Callable[[], None]) -> None:
-        """The caller has gone by now, so what the step raises becomes the event."""
-        try:
-            if self._state is State.ADDR_QUERY:
-                step()
-        except RdmaError as error:
-            self._fail_resolution(getattr(error, "errno", errno.EINVAL), str(error))
-
-    def _fail_resolution(self, code: int | None, detail: str) -> None:
-        self._on_report(None, EventType.ADDR_ERROR, -(code or errno.ENODEV), ConnParam(), detail)
 
     def resolve_route(self, timeout: float = 2) -> None:
         """Find the path to the resolved address: ROUTE_RESOLVED or ROUTE_ERROR."""
         with service.lock:
-            transport_id = self._bound("resolve_route")
+            transport_id = self._bound("resolve_route").transport_id
             if not timeout > 0:
                 raise InvalidArgument(f"resolve_route needs a timeout above 0, not {timeout!r}")
-            self._attempt(State.ROUTE_QUERY, transport_id.resolve_route, timeout)
+            self._life.attempt(State.ROUTE_QUERY, transport_id.resolve_route, timeout)
         if self._synchronous:
             self._await("resolve_route", None, EventType.ROUTE_RESOLVED)
 
@@ -372,20 +280,15 @@ class CmId:
         service.run_patiently(partial(self._listen, backlog))
 
     def _listen(self, backlog: int) -> None:
-        self._check("listen")
-        if self._state is State.IDLE:
-            self._bind(Address("0.0.0.0"))
-        endpoints = self._fanout or self.transport_id
-        assert endpoints is not None
-        self._unfetched = set()
+        self._life.check("listen")
+        if not self._bindings.is_bound:
+            self._bindings.bind(Address("0.0.0.0"))
+            self._life.enter(State.ADDR_BOUND)
         self._backlog = backlog if 0 < backlog < MAX_BACKLOG else MAX_BACKLOG
         try:
-            self._attempt(State.LISTEN, endpoints.listen, self._backlog)
-        except BaseException:
-            if self._fanout:  # Some of its endpoints may be listening already.
-                self._fanout.close()
-                self._fanout, self._state = None, State.IDLE
-            raise
+            self._life.attempt(State.LISTEN, self._bindings.listen, self._backlog)
+        finally:
+            self._idle_if_unbound()
 
     @signals.deferring
     def get_request(self, timeout: float | None = None) -> "CmId":
@@ -393,29 +296,37 @@ class CmId:
 
         The child's `event` is its request.
         """
-        self._check("get_request")
+        self._life.check("get_request")
         if not self._synchronous:
             raise InvalidState("get_request is for a listener with no channel and no handler")
         event = self._await("get_request", timeout, EventType.CONNECT_REQUEST)
         event.id.event = event
-        if self._child_qp:
-            try:
-                self._child_qp(event.id)
-            except BaseException:
-                event.id.close()
-                raise
         return event.id
 
     # Queues.
 
     @property
+    def qp(self) -> QueuePair | None:
+        """The QP that `create_qp` made, with its queues in `send_cq` and `recv_cq`."""
+        return self._queues.qp
+
+    @property
+    def send_cq(self) -> CompletionQueue | None:
+        """Where the sends of the id's QP complete, once it has one."""
+        return self._queues.send_cq
+
+    @property
+    def recv_cq(self) -> CompletionQueue | None:
+        """Where its receives complete."""
+        return self._queues.recv_cq
+
+    @property
     def pd(self) -> ProtectionDomain:
         """The domain of the id's QP. Before there is one, a domain that the id makes and owns."""
         with service.lock:
-            if self._pd is None:
-                self._pd = self._own(self._device_for("pd").alloc_pd())
-            return self._pd
+            return self._queues.pd or self._queues.own_pd(self._device_for("pd"))
 
+    @signals.deferring
     def create_qp(
         self,
         pd: ProtectionDomain | None = None,
@@ -436,55 +347,18 @@ class CmId:
         datagram port space. Otherwise it is RC, or UC if both ends choose that.
         """
         sizes = max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data
-        with self._creating_qp(qp_type) as (transport_id, device, qp_type, made):
-            if pd is None and self._pd is None:
-                made.append(pd := device.alloc_pd())
-            pd = self._checked_pd(pd, device)
-            if not send_cq:
-                made.append(send_cq := device.create_cq(max(max_send_wr, 1)))
-            if not recv_cq:
-                made.append(recv_cq := device.create_cq(max(max_recv_wr, 256)))
-            init = QpInit(send_cq, recv_cq, qp_type, *sizes, srq or self._srq)
-            made.append(qp := transport_id.create_qp(pd, init))
-            with service.lock:
-                self._check("create_qp")
-                self._owned += made
-                made.clear()
-                self.qp, self._pd, self.send_cq, self.recv_cq = qp, pd, send_cq, recv_cq
-            return qp
-
-    @contextmanager
-    def _creating_qp(
-        self, qp_type: QpType | None
-    ) -> Iterator[tuple[TransportId, Device, QpType, list[Closeable]]]:
-        """Hold the lock unless the transport may sleep, and close what the id has not adopted."""
-        sleeps = self.transport_id and self.transport_id.sleeps_in_create_qp
-        with signals.deferred if sleeps else service.lock:
-            with service.lock:
-                transport_id, device = self._bound("create_qp"), self._device_for("create_qp")
-                if self.qp is not None or self._qp_under_way:
-                    raise InvalidState("create_qp: the id already has a QP")
-                if qp_type is not None:
-                    checks.check_qp_type(qp_type, self._choice.datagrams, device)
-                qp_type = self._choice.qp_type if qp_type is None else QpType(qp_type)
-                self._qp_under_way = True
-            made: list[Closeable] = []
-            try:
-                yield transport_id, device, qp_type, made
-            finally:
-                self._qp_under_way = False
-                while made:
-                    made.pop().close()
+        with service.lock:
+            transport_id = self._bound("create_qp").transport_id
+            assert transport_id.device is not None
+            qp_type = checks.checked_qp_type(qp_type, self._choice.datagrams, transport_id.device)
+        return self._queues.create_qp(transport_id, pd, send_cq, recv_cq, srq, qp_type, sizes)
 
     def create_srq(
         self, pd: ProtectionDomain | None = None, *, max_wr: int = 256, max_sge: int = 1
     ) -> SharedReceiveQueue:
         """Make a shared receive queue, which a QP created afterwards uses. The id owns it."""
         with service.lock:
-            pd = self._checked_pd(pd, self._device_for("create_srq"))
-            self._srq = self._own(pd.create_srq(max_wr, max_sge))
-            self._pd = self._pd or pd
-            return self._srq
+            return self._queues.create_srq(self._device_for("create_srq"), pd, max_wr, max_sge)
 
     # The handshake.
 
@@ -515,10 +389,22 @@ class CmId:
         each call. If that wait times out or is interrupted, the request is abandoned.
         """
         with service.lock:
-            transport_id = self._bound("connect")
-            asked = responder_resources, initiator_depth, retry_count, rnr_retry_count, qp_num, ece
-            param = self._param("connect", transport_id, private_data, timeout, *asked)
-            self._attempt(State.CONNECTING, transport_id.connect, param)
+            binding = self._bound("connect")
+            deadline_after(timeout)
+            param = checks.checked_param(
+                "connect",
+                binding,
+                self._queues.qp,
+                None,
+                private_data=private_data,
+                responder_resources=responder_resources,
+                initiator_depth=initiator_depth,
+                retry_count=retry_count,
+                rnr_retry_count=rnr_retry_count,
+                qp_num=qp_num,
+                ece=ece,
+            )
+            self._life.attempt(State.CONNECTING, binding.transport_id.connect, param)
         if self._synchronous:
             self._await_handshake("connect", timeout)
 
@@ -539,54 +425,25 @@ class CmId:
         in `connect`.
         """
         with service.lock:
-            transport_id = self._bound("accept")
-            asked = responder_resources, initiator_depth, 0, rnr_retry_count, qp_num, ece
-            param = self._param("accept", transport_id, private_data, timeout, *asked)
+            binding = self._bound("accept")
+            deadline_after(timeout)
+            param = checks.checked_param(
+                "accept",
+                binding,
+                self._queues.qp,
+                self._request,
+                private_data=private_data,
+                responder_resources=responder_resources,
+                initiator_depth=initiator_depth,
+                retry_count=0,
+                rnr_retry_count=rnr_retry_count,
+                qp_num=qp_num,
+                ece=ece,
+            )
             state = State.ESTABLISHED if self._choice.datagrams else State.ACCEPTING
-            self._attempt(state, transport_id.accept, param)
+            self._life.attempt(state, binding.transport_id.accept, param)
         if self._synchronous and not self._choice.datagrams:
             self._await_handshake("accept", timeout)
-
-    def _param(
-        self,
-        call: str,
-        transport_id: TransportId,
-        data: BufferLike,
-        timeout: float | None,
-        responder_resources: int | None,
-        initiator_depth: int | None,
-        retry_count: int,
-        rnr_retry_count: int,
-        qp_num: int | None,
-        ece: Ece | None,
-    ) -> ConnParam:
-        device, qp, datagrams = transport_id.device, self.qp, self._choice.datagrams
-        assert device is not None and self._binding is not None
-        capabilities = device.capabilities
-        if timeout is not None:
-            deadline_after(timeout)
-        room = checks.private_data_limit(capabilities, datagrams, call)
-        data = checked_private_data(data, room, call, self._binding.fabric)
-        if qp is not None:
-            qp_num = qp.qp_num
-        elif not datagrams or (call == "accept" and qp_num is None):
-            if qp_num is None:
-                raise InvalidState(f"{call} needs a QP: call create_qp, or pass qp_num")
-            capabilities.require("external_qp", device.name)
-        if ece is not None:
-            checks.check_ece(ece, device, qp is None and not datagrams)
-        limit = capabilities.max_read_depth
-        defaults = self._request[1:3] if call == "accept" else (limit, limit)
-        return ConnParam(
-            data,
-            checks.checked_depth("responder_resources", responder_resources, defaults[0], limit),
-            checks.checked_depth("initiator_depth", initiator_depth, defaults[1], limit),
-            checks.checked_retries("retry_count", retry_count),
-            checks.checked_retries("rnr_retry_count", rnr_retry_count),
-            srq=qp is not None and qp.init.srq is not None,
-            qp_num=qp_num or 0,
-            ece=ece,
-        )
 
     @signals.deferring
     def _await_handshake(self, call: str, timeout: float | None) -> None:
@@ -594,31 +451,28 @@ class CmId:
             self._await(call, timeout, EventType.ESTABLISHED, EventType.CONNECT_RESPONSE)
         except BaseException:
             with service.lock:
-                if self._synchronous and self._state in (State.CONNECTING, State.ACCEPTING):
+                if self._synchronous and self.state in (State.CONNECTING, State.ACCEPTING):
                     self.reject()
             raise
 
     def reject(self, private_data: BufferLike = b"") -> None:
         """Refuse a request or a response, or abandon our own request. No event follows."""
         with service.lock:
-            transport_id = self._bound("reject")
-            assert self._binding is not None
-            room = self.private_data_limit("reject")
-            transport_id.reject(
-                checked_private_data(private_data, room, "reject", self._binding.fabric)
-            )
-            self._state, self._ended_because = State.FAILED, "it was rejected from this side"
+            binding, room = self._bound("reject"), self.private_data_limit("reject")
+            data = checked_private_data(private_data, room, "reject", binding.fabric)
+            binding.transport_id.reject(data)
+            self._life.fail("it was rejected from this side")
 
     def establish(self) -> None:
         """Finish the handshake after CONNECT_RESPONSE, once your own QP is in RTS."""
         with service.lock:
-            self._attempt(State.ESTABLISHED, self._bound("establish").establish)
+            self._life.attempt(State.ESTABLISHED, self._bound("establish").transport_id.establish)
 
     def notify(self, what: Notification) -> None:
         """Pass on an event of your own QP, such as data that arrived before ESTABLISHED."""
         with service.lock:
-            transport_id = self._bound("notify")
-            if what == Notification.COMM_EST and self._state is State.ESTABLISHED:
+            transport_id = self._bound("notify").transport_id
+            if what == Notification.COMM_EST and self.state is State.ESTABLISHED:
                 raise InvalidState("notify: the connection is already established", errno.EISCONN)
             transport_id.notify(Notification(what))
 
@@ -628,19 +482,21 @@ class CmId:
         `timeout` is for an id that waits in each call.
         """
         with service.lock:
-            transport_id = self._bound("disconnect")
-            ending = self._state is State.ESTABLISHED and not self._choice.datagrams
+            transport_id = self._bound("disconnect").transport_id
+            ending = self.state is State.ESTABLISHED and not self._choice.datagrams
             waits = self._synchronous and (
-                ending or any(e.type is EventType.DISCONNECTED for e in self._sink._events)
+                ending or any(e.type is EventType.DISCONNECTED for e in self._sink.events)
             )
-            self._attempt(State.DISCONNECTING if ending else self._state, transport_id.disconnect)
+            self._life.attempt(
+                State.DISCONNECTING if ending else self.state, transport_id.disconnect
+            )
         if waits:
             self._await("disconnect", timeout, EventType.DISCONNECTED, EventType.REJECTED)
 
     def init_qp_attr(self, state: QpState) -> QpAttr:
         """The attributes that take a QP of your own to INIT, RTR or RTS."""
         with service.lock:
-            transport_id = self._bound("init_qp_attr")
+            transport_id = self._bound("init_qp_attr").transport_id
             if state not in (QpState.INIT, QpState.RTR, QpState.RTS):
                 raise InvalidArgument(f"init_qp_attr takes INIT, RTR or RTS, not {state!r}")
             attr = transport_id.init_qp_attr(QpState(state))
@@ -654,7 +510,7 @@ class CmId:
         """Join a group, with the id's QP if it has one: MULTICAST_JOIN or MULTICAST_ERROR."""
         address = self._choice.parse(group).with_port(0)
         with service.lock:
-            transport_id = self._bound("join_multicast")
+            transport_id = self._bound("join_multicast").transport_id
             self._device_for("join_multicast").capabilities.require(
                 "multicast", str(self.transport)
             )
@@ -668,7 +524,7 @@ class CmId:
         """Leave a group. Raises `RdmaOSError` with EADDRNOTAVAIL if the id has not joined it."""
         address = self._choice.parse(group).with_port(0)
         with service.lock:
-            self._check("leave_multicast")
+            self._life.check("leave_multicast")
             if self.transport_id is None:
                 raise RdmaOSError(f"the id has not joined {address.host}", errno.EADDRNOTAVAIL)
             self.transport_id.leave_multicast(address)
@@ -676,50 +532,31 @@ class CmId:
     def set_option(self, option: Option, value: Any) -> None:
         """Set an `Option`. A listener's children start with its options."""
         with service.lock:
-            self._check("set_option")
-            value = checks.checked_option(option, value, self._state, self._choice.qp_type)
+            self._life.check("set_option")
+            value = checks.checked_option(option, value, self.state, self._choice.qp_type)
             if option is Option.ACK_TIMEOUT and self.capabilities:
                 self.capabilities.require("ack_timeout", str(self.transport))
-            before = dict(self._options)
-            self._options[option] = value
-            try:
-                self._apply_option(option, value)
-            except BaseException:
-                self._options.clear()
-                self._options.update(before)
-                raise
+            state = State.ROUTE_QUERY if option is Option.IB_PATH else self.state
+            self._life.attempt(state, self._bindings.set_option, option, value)
         if option is Option.IB_PATH and self._synchronous:
             self._await("set_option IB_PATH", None, EventType.ROUTE_RESOLVED)
 
-    def _apply_option(self, option: Option, value: Any) -> None:
-        if self._fanout and option is Option.AFONLY:
-            # It decides which addresses the wildcard stands for, so bind them again.
-            self._fanout.close()
-            self._fanout = FanOut(self, self._fanout.address)
-        elif self._fanout:
-            for endpoint in self._fanout.endpoints.values():
-                endpoint.transport_id.set_option(option, value)
-        elif self.transport_id:
-            state = State.ROUTE_QUERY if option is Option.IB_PATH else self._state
-            self._attempt(state, self.transport_id.set_option, option, value)
-
-    def migrate(self, channel: BaseChannel | DirectChannel | None) -> None:
+    def migrate(self, channel: Channel[Event] | None) -> None:
         """Move to another channel, or with None to waiting in each call. Queued events follow."""
         with service.lock:
-            self._check("migrate")
+            self._life.check("migrate")
             if channel is None and self._synchronous:
                 raise InvalidState("migrate: the id already waits in each call")
-            if channel is not self._sink:
+            if channel is None or channel is not self._channel:
                 self._move_to(channel)
 
-    def _move_to(self, channel: Sink | None) -> None:
-        sink = channel or PrivateChannel()
-        sink._add(self)
-        old, self._sink, self._synchronous = self._sink, sink, channel is None
-        for event in old._remove(self):
-            if event.id is not self:
-                self._unfetched.discard(event.id)
-            sink._put(event)
+    def _move_to(self, channel: Channel[Event] | None) -> None:
+        sink = _sink_for(channel)
+        sink.add(self)
+        queued = self._sink.remove(self)
+        self._channel, self._sink = channel, sink
+        for event in queued:
+            sink.put(event)
             if event.id is not self:
                 event.id._move_to(channel)
 
@@ -729,10 +566,10 @@ class CmId:
         It wakes whoever reads the channel, and changes nothing else: `rdma_write_cm_event`.
         """
         with service.lock:
-            self._check("write_event")
+            self._life.check("write_event")
             if self._synchronous:
                 raise InvalidState("write_event is for an id that has a channel or a handler")
-            self._sink._put(Event(EventType.USER, self, status, arg=arg))
+            self._sink.put(Event(EventType.USER, self, status, arg=arg))
 
     # The end.
 
@@ -741,35 +578,32 @@ class CmId:
 
         A listener rejects the children that are not yet accepted; the accepted ones live on.
         """
-        if self._generation != service.generation:
+        if self._life.generation != service.generation:
             return
         with service.lock:
-            if self._state is State.CLOSED:
+            if self._life.state is State.CLOSED:
                 return
-            self._state = State.CLOSED
+            self._life.enter(State.CLOSED)
             del _live[self._number]
-            if self._siblings:
-                self._siblings.discard(self)
-            self._sink._remove(self)
+            queued = self._sink.remove(self)
             if self._backlog:
-                self._turn_away_children()
+                self._turn_away_children(queued)
             try:
-                if endpoints := self._binding or self._fanout:
-                    endpoints.close()
+                self._bindings.close()
             finally:
-                while self._owned:
-                    self._owned.pop().close()
+                self._queues.close()
 
-    def _turn_away_children(self) -> None:
-        for child in list(self._unfetched):
-            child.close()
+    def _turn_away_children(self, queued: Sequence[Event]) -> None:
+        for unfetched in queued:
+            if unfetched.listen_id is self:
+                unfetched.id.close()
         for _, child in live_ids():
-            if child._siblings is self._unfetched and child._state is State.REQUEST_PENDING:
+            if child._listener_number == self._number and child.state is State.REQUEST_PENDING:
                 try:
                     child.reject()
                 except OSError as error:
                     log.debug("cannot reject %r: %s", child, error)
-                child._ended_because = "its listener was closed"
+                child._life.fail("its listener was closed")
 
     def __enter__(self) -> Self:
         return self
@@ -778,103 +612,86 @@ class CmId:
         self.close()
 
     def __del__(self, closed: State = State.CLOSED, service: Any = service) -> None:
-        if self._state is not closed and self._generation == service.generation:
+        life = vars(self).get("_life")  # An id whose construction failed has none.
+        if life and life.state is not closed and life.generation == service.generation:
             service.call_soon(self.close)
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_choice"):
+        if "_life" not in vars(self):
             return "<CmId CLOSED>"
-        fabric = self._binding.fabric if self._binding else None
-        parts = (self._state.name, fabric, self.local_address, self.peer_address)
+        fabric = self._bindings.claimed and self._bindings.claimed.fabric
+        parts = (self.state.name, fabric, self.local_address, self.peer_address)
         return f"<CmId {' '.join(str(part) for part in parts if part)}>"
 
-    # What the transport says, through the id's `Binding`.
+    # What the transports say.
 
-    def _on_report(
-        self,
-        source: Binding | None,
-        type: EventType,
-        status: int,
-        param: ConnParam,
-        detail: str = "",
-        refused: bool = False,
-        group: Address | None = None,
-    ) -> None:
-        if self._fanout and source:
-            if type is EventType.DEVICE_REMOVAL:
-                self._fanout.drop(source)
-            return
-        before = self._state
-        if (after := TRANSITIONS[before].get(type)) is None:
-            log.debug("%r drops %s", self, type.name)
-            return
-        self._state = State.IDLE if not self._binding and after is State.ADDR_BOUND else after
+    def _on_report(self, report: Report) -> None:
+        type, status, param, detail, refused, group = report
+        before = self._life.state
+        if not self._life.follow(type):
+            return log.debug("%r drops %s", self, type.name)
         event = Event(type, self, status, param, detail, refused, None, group)
-        if after is State.FAILED:
-            self._ended_because = event.cause
+        if type is EventType.ADDR_ERROR:
+            self._idle_if_unbound()
+        if self._life.state is State.FAILED and before is not State.FAILED:
+            self._life.fail(event.cause)
             if before is State.REQUEST_PENDING and not self._sink.hears_lapsed_requests:
                 return
-        self._sink._put(event)
+        self._sink.put(event)
 
     def _on_offer(
         self, fabric: Fabric, make_child: Callable[[IdOwner], TransportId], param: ConnParam
     ) -> bool:
-        if self._state is not State.LISTEN or len(self._unfetched) >= self._backlog:
+        if self.state is not State.LISTEN or self._sink.queued_requests(self) >= self._backlog:
             return False
         child = object.__new__(type(self))
-        child._begin(None if self._synchronous else self._sink, self._choice, {**self._options})
-        binding = Binding(child, fabric)
+        sink = _sink_for(None) if self._synchronous else self._sink
+        child._begin(self._choice, dict(self._bindings.options), self._channel, sink)
         try:
-            binding.transport_id = make_child(binding)
+            binding = child._bindings.adopt(fabric, make_child)
         except BaseException:
             child.close()
             raise
-        child._binding, child._siblings, child._request = binding, self._unfetched, param
-        child._state, child.context = State.REQUEST_PENDING, self.context
-        self._sink._put(Event(EventType.CONNECT_REQUEST, child, 0, param, listen_id=self))
+        child._listener_number, child._request, child.context = self._number, param, self.context
+        child._life.enter(State.REQUEST_PENDING)
+        self._sink.put(Event(EventType.CONNECT_REQUEST, child, 0, param, listen_id=self))
         binding.go_live()
         return True
 
     # What the calls share.
 
-    def _check(self, call: str) -> None:
-        """Raise Linux's errno unless the state allows the call."""
-        if self._generation != service.generation:
-            raise inherited("CmId")
-        if self._state not in CALLS[call]:
-            if self._state is State.DEVICE_REMOVAL:
-                raise DeviceRemoved(f"{call}: the device was removed; close the id", errno.ENXIO)
-            why = f" ({self._ended_because})" if self._ended_because else ""
-            allowed = " or ".join(sorted(state.name for state in CALLS[call]))
-            needs = f"; it needs {allowed}" if len(CALLS[call]) < 5 else ""
-            raise InvalidState(f"{call} is not allowed in state {self._state.name}{why}{needs}")
+    @property
+    def _synchronous(self) -> bool:
+        """Whether each call waits for its own event."""
+        return type(self._sink) is PrivateSink
 
-    def _bound(self, call: str) -> TransportId:
-        """Check the state, and return the transport's half of an id that has a device."""
-        self._check(call)
-        if self._binding and (transport_id := self._binding.transport_id).device:
-            return transport_id
+    def _bound(self, call: str) -> Binding:
+        """Check the state, and return the binding of an id that has a device."""
+        self._life.check(call)
+        if (binding := self._bindings.claimed) and binding.transport_id.device:
+            return binding
         raise InvalidState(
             f"{call} needs a device: resolve an address first, or bind a specific one"
         )
 
-    def _attempt(self, state: State, call: Callable[..., object], *arguments: object) -> None:
-        """Enter a state before the call, since that may report at once; go back if it fails."""
-        before, self._state = self._state, state
-        try:
-            call(*arguments)
-        except BaseException:
-            if self._state is state:
-                self._state = before
-            raise
+    def _device_for(self, call: str) -> Device:
+        device = self._bound(call).transport_id.device
+        assert device is not None
+        return device
+
+    def _idle_if_unbound(self) -> None:
+        """A failure that cost the id its wildcard, or never got it an address, leaves it IDLE."""
+        if self.state is State.ADDR_BOUND and not self._bindings.is_bound:
+            self._life.enter(State.IDLE)
 
     @signals.deferring
     def _await(self, call: str, timeout: float | None, *successes: EventType) -> Event:
         """Wait for the outcome of a call, and raise unless it is a success."""
-        channel, deadline = self._sink, deadline_after(timeout)
-        if not isinstance(channel, PrivateChannel):
+        deadline = deadline_after(timeout)
+        if not isinstance(self._sink, PrivateSink):
             raise InvalidState(f"{call}: the id was migrated during the call")
-        while event := channel._get(deadline):
+        sink: PrivateSink[Event] = self._sink
+        while event := sink.get(deadline):
             if event.type in _ADVISORY:
                 continue
             if event.listen_id is None:
@@ -885,31 +702,25 @@ class CmId:
         raise Timeout(f"{self._step(call)}: no answer within {timeout:g} s")
 
     def _step(self, call: str) -> str:
-        fabric = f" on {self._binding.fabric}" if self._binding else ""
+        fabric = f" on {self._bindings.claimed.fabric}" if self._bindings.claimed else ""
         source = f" from {self.local_address}" if self.local_address else ""
         return f"{call}{fabric}{source}" + (f" to {self.peer_address}" if self.peer_address else "")
 
-    def _own(self, resource: C) -> C:
-        self._owned.append(resource)
-        return resource
 
-    def _device_for(self, call: str) -> Device:
-        device = self._bound(call).device
-        assert device is not None
-        return device
-
-    def _checked_pd(self, pd: ProtectionDomain | None, device: Device) -> ProtectionDomain:
-        if pd is not None and pd.device is not device:
-            raise InvalidArgument(f"the domain is on device {pd.device.name}, not {device.name}")
-        return pd or self.pd
+def _sink_for(channel: Channel[Event] | None) -> Sink[Event]:
+    return PrivateSink() if channel is None else sink_of(channel)
 
 
-def _look_up_source(name: Address, peer: Address) -> Address:
-    def choose() -> Address:
-        sources, peers = look_up_local(name), [peer]
-        if is_name(peer) and len(sources) > 1:
-            with suppress(RdmaError):  # An ADDR_ERROR will say so.
-                peers = look_up(peer)
-        return source_for(peers, sources)
+def _report_to(weak: "weakref.ref[CmId]", report: Report) -> None:
+    if cm_id := weak():
+        cm_id._on_report(report)
 
-    return run_interruptibly(choose, NAME_TIMEOUT, f"looking up {name.host!r}")
+
+def _offer_to(
+    weak: "weakref.ref[CmId]",
+    fabric: Fabric,
+    make_child: Callable[[IdOwner], TransportId],
+    param: ConnParam,
+) -> bool:
+    listener = weak()
+    return listener is not None and listener._on_offer(fabric, make_child, param)

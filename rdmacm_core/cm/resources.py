@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rdmacm_core.address import Address
-from rdmacm_core.cm.dispatch import Choice, SettingsByName
+from rdmacm_core.cm.choice import Choice, SettingsByName
 from rdmacm_core.cm.id import live_ids
 from rdmacm_core.cm.states import State
 from rdmacm_core.events import PortSpace

@@ -1,8 +1,13 @@
 """The life of a CmId as two tables: which calls each state allows, and where each event leads."""
 
+import errno
+from collections.abc import Callable
 from enum import Enum, auto
 
+from rdmacm_core.errors import DeviceRemoved, InvalidState
 from rdmacm_core.events import EventType as E
+from rdmacm_core.runtime.service import service
+from rdmacm_core.runtime.waiting import inherited
 
 
 class State(Enum):
@@ -93,3 +98,47 @@ TRANSITIONS: dict[State, dict[E, State]] = {
     for state in State
 }
 """An event that a state lacks is late or repeated, and is dropped."""
+
+
+class Lifecycle:
+    """One id's place in the tables, and why it ended. Change it only with the service lock."""
+
+    state = State.IDLE
+    _cause = ""
+
+    def __init__(self) -> None:
+        self.generation = service.generation
+
+    def check(self, call: str) -> None:
+        """Raise Linux's errno unless the state allows the call."""
+        if self.generation != service.generation:
+            raise inherited("CmId")
+        if self.state not in CALLS[call]:
+            if self.state is State.DEVICE_REMOVAL:
+                raise DeviceRemoved(f"{call}: the device was removed; close the id", errno.ENXIO)
+            why = f" ({self._cause})" if self._cause else ""
+            allowed = " or ".join(sorted(state.name for state in CALLS[call]))
+            needs = f"; it needs {allowed}" if len(CALLS[call]) < 5 else ""
+            raise InvalidState(f"{call} is not allowed in state {self.state.name}{why}{needs}")
+
+    def enter(self, state: State) -> None:
+        self.state = state
+
+    def attempt(self, state: State, call: Callable[..., object], *arguments: object) -> None:
+        """Enter a state before the call, since that may report at once; go back if it fails."""
+        before, self.state = self.state, state
+        try:
+            call(*arguments)
+        except BaseException:
+            if self.state is state:
+                self.state = before
+            raise
+
+    def follow(self, event: E) -> bool:
+        """Go where an event leads. False if it is late or repeated."""
+        after = TRANSITIONS[self.state].get(event)
+        self.state = after or self.state
+        return after is not None
+
+    def fail(self, cause: str) -> None:
+        self.state, self._cause = State.FAILED, cause

@@ -6,21 +6,19 @@ already has some addresses and would collide with it. All others get an endpoint
 
 import logging
 import socket
-import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 from rdmacm_core.address import Address
-from rdmacm_core.cm.dispatch import Binding, try_fabric, unclaimed
+from rdmacm_core.cm.choice import Choice
+from rdmacm_core.cm.dispatch import Binding, Report, Upcalls, unclaimed
 from rdmacm_core.errors import RdmaError
-from rdmacm_core.events import Option
+from rdmacm_core.events import EventType, Option
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.transport.contract import NotMine
 from rdmacm_core.transport.ports import PORT_ATTEMPTS, PORT_TAKEN
 from rdmacm_core.transport.registry import Fabric, note_fallback
-
-if TYPE_CHECKING:
-    from rdmacm_core.cm.id import CmId
 
 log = logging.getLogger("rdmacm.cm")
 
@@ -29,13 +27,13 @@ RESCAN_INTERVAL = 2.0
 
 
 class FanOut:
-    def __init__(self, root: "CmId", wildcard: Address) -> None:
-        self._root = weakref.ref(root)
-        self._choice = root._choice
-        self._options = root._options
+    def __init__(
+        self, choice: Choice, options: Mapping[Option, Any], upcalls: Upcalls, wildcard: Address
+    ) -> None:
+        self._choice, self._options, self._offer = choice, options, upcalls.offer
         self.address = wildcard
         self.endpoints: dict[tuple[Fabric, str], Binding] = {}
-        self._backlog: int | None = None
+        self._backlog = 0
         self._timer: Timer | None = None
         self._expanded = False
         for attempts_left in reversed(range(1 if wildcard.port else PORT_ATTEMPTS)):
@@ -56,16 +54,19 @@ class FanOut:
         if self._expanded:
             self._timer = service.call_later(RESCAN_INTERVAL, self._rescan)
 
-    def drop(self, endpoint: Binding) -> None:
-        """Let go of an endpoint whose device is gone. As on Linux, the user hears nothing."""
-        self.endpoints = {key: kept for key, kept in self.endpoints.items() if kept is not endpoint}
-        service.call_soon(endpoint.close)
-
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
         while self.endpoints:
             self.endpoints.popitem()[1].close()
+
+    def _on_report(self, key: tuple[Fabric, str], report: Report) -> None:
+        """Let go of an endpoint whose device is gone. As on Linux, the user hears nothing."""
+        if report.type is EventType.DEVICE_REMOVAL and key in self.endpoints:
+            endpoint = self.endpoints[key]
+            # A new dict, since the report may come from inside a loop over the old one.
+            self.endpoints = {k: kept for k, kept in self.endpoints.items() if k != key}
+            service.call_soon(endpoint.close)
 
     def _open_all(self) -> None:
         refusals: list[tuple[Fabric, OSError]] = []
@@ -99,9 +100,11 @@ class FanOut:
         return True
 
     def _bind(self, fabric: Fabric, address: Address) -> Binding:
-        if (root := self._root()) is None:
-            raise NotMine("the listener is gone")
-        return try_fabric(root, fabric, address, lambda new: new.bind(address))
+        self._choice.check_fit(fabric, address)
+        upcalls = Upcalls(partial(self._on_report, (fabric, address.host)), self._offer)
+        endpoint = Binding(fabric, self._choice, self._options, upcalls)
+        endpoint.open(address, lambda new: new.bind(address))
+        return endpoint
 
     def _open(self, fabric: Fabric, address: Address) -> None:
         endpoint = self._bind(fabric, address.with_port(self.address.port))
@@ -149,8 +152,6 @@ class FanOut:
         return list(dict.fromkeys(a for a in addresses if a.family in families))
 
     def _rescan(self) -> None:
-        if self._root() is None or self._backlog is None:
-            return
         self._timer = service.call_later(RESCAN_INTERVAL, self._rescan)
         wanted = {(fabric, address.host): address for fabric, address in self._wanted([])}
         for key in self.endpoints.keys() - wanted.keys():

@@ -300,7 +300,7 @@ def test_a_call_that_waits_for_the_subnets_lock_holds_up_nothing_else(fabric, mo
         "connect_from_a_source": lambda: rdma.connect(url, source="127.0.0.1"),
     }[call]
     monkeypatch.setattr("rdmacm_core.runtime.service.BUSY_PATIENCE", PATIENCE)
-    monkeypatch.setattr("rdmacm_core.cm.id.BUSY_PATIENCE", PATIENCE)
+    monkeypatch.setattr("rdmacm_core.cm.resolution.BUSY_PATIENCE", PATIENCE)
     with ThreadPoolExecutor(1) as pool:
         with locked_by_another(fabric):
             monkeypatch.setattr(fcntl, "flock", lambda *how: tries.append(how) or flock(*how))
@@ -314,7 +314,7 @@ def test_a_call_that_waits_for_the_subnets_lock_holds_up_nothing_else(fabric, mo
 
 def test_a_lock_that_is_never_released_is_an_error_that_names_it(fabric, monkeypatch):
     monkeypatch.setattr("rdmacm_core.runtime.service.BUSY_PATIENCE", 0.01)
-    monkeypatch.setattr("rdmacm_core.cm.id.BUSY_PATIENCE", 0.01)
+    monkeypatch.setattr("rdmacm_core.cm.resolution.BUSY_PATIENCE", 0.01)
     with locked_by_another(fabric):
         for call in rdma.listen, rdma.connect:
             with pytest.raises(OSError, match="a stopped process holds a lock") as raised:
