@@ -1,12 +1,10 @@
-"""The TCP side: opening sockets, reading one MPA frame, and closing without losing data."""
+"""The TCP side: opening sockets, and closing without losing data."""
 
 import errno
 import socket
-from collections.abc import Callable
 
 from rdmacm_core import RdmaOSError
 from rdmacm_core.transport import Timer, service
-from rdmacm_iwarp.soft import mpa
 
 DRAIN_TIME = 5.0
 """Seconds that a closed connection waits, in the background, for the peer's end of stream."""
@@ -29,51 +27,6 @@ def set_tos(sock: socket.socket, tos: int) -> None:
     sock.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos)
     if sock.family == socket.AF_INET6:
         sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, tos)
-
-
-class FrameReader:
-    """Reads exactly one MPA frame, so that any FPDU behind it stays for the engine.
-
-    `done` gets the frame's bytes, or the exception: EOFError, OSError or MpaError.
-    """
-
-    def __init__(
-        self, sock: socket.socket, is_reply: bool, done: Callable[[bytes | Exception], None]
-    ) -> None:
-        self._sock = sock
-        self._is_reply = is_reply
-        self._done = done
-        self._data = b""
-        self._wanted = mpa.HEADER_SIZE
-        self._watching = False
-
-    def read(self) -> None:
-        outcome: bytes | Exception
-        try:
-            while self._wanted:
-                if not (chunk := self._sock.recv(self._wanted)):
-                    raise EOFError
-                self._data += chunk
-                self._wanted -= len(chunk)
-                if len(self._data) <= mpa.HEADER_SIZE:
-                    self._wanted = mpa.missing(self._data, self._is_reply)
-            outcome = self._data
-        except BlockingIOError:
-            return self.watch()
-        except (EOFError, OSError, mpa.MpaError) as error:
-            outcome = error.with_traceback(None)
-        self.cancel()
-        self._done(outcome)
-
-    def watch(self) -> None:
-        if not self._watching:
-            service.add_reader(self._sock.fileno(), self.read)
-            self._watching = True
-
-    def cancel(self) -> None:
-        if self._watching:
-            self._watching = False
-            service.remove_reader(self._sock.fileno())
 
 
 def close_gently(sock: socket.socket) -> None:
