@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 # Pythons for the benchmarks' larger peers, which are left out where they are not installed.
 UCXX ?= $(BIN)/python
 ENGINES ?= $(BIN)/python
+# Runs a command with loopback alone, since some of those peers listen on every address.
+ALONE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
 .PHONY: demo docs test test-adapters test-burst test-gpu test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-asan test-tsan lint native bench soak
@@ -67,7 +69,8 @@ soak: $(VENV)/.built $(VENV)/.extra-test
 bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
 	$(BIN)/python bench/compare.py --plot docs/using/speed.png --ucxx-python $(UCXX) $(ARGS)
 	$(BIN)/python bench/scaling.py
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python bench/transfers.py --engines-python $(ENGINES)'
+	$(ALONE) $(BIN)/python bench/transfers.py --engines-python $(ENGINES)
+	$(ALONE) $(BIN)/python bench/shared_memory.py --ucxx-python $(UCXX) --engines-python $(ENGINES)
 	$(BIN)/python bench/iwarp_qp.py
 	$(BIN)/python bench/lossy_link.py
 	$(BIN)/python bench/lossy_link.py --message 16 --mtus 1500

@@ -30,9 +30,11 @@ nav:
       - operating/iwarp.md
       - operating/roce.md
       - operating/infiniband.md
+      - operating/shm.md
       - operating/traces.md
   - Extending:
       - extending/plugins.md
+      - extending/engines.md
       - extending/testing.md
   - Internals:
       - internals/contributing.md

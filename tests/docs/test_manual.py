@@ -9,10 +9,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TESTED_ELSEWHERE = ("dask", "engines", "plugins", "testing", "tutorial")
 EXAMPLES = [
     pytest.param(block, id=f"{page.stem}-{index}")
     for page in PAGES
-    if page.stem not in ("plugins", "dask", "testing", "tutorial")  # These have tests of their own.
+    if page.stem not in TESTED_ELSEWHERE
     for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 ]
 
