@@ -1,10 +1,13 @@
 """Commands and their options. Each imports its own module only when it runs."""
 
 import logging
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from rdmacm_core.cli.options import Source
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,10 +18,22 @@ app = typer.Typer(
 )
 config_app = typer.Typer(no_args_is_help=True, help="Check a config file, or print its schema.")
 
-_URL_HELP = "Such as rdma://host:7471, roce://10.0.0.2:7471 or iwarp://host:7471?backend=soft."
-Url = Annotated[str, Argument(metavar="URL", help=_URL_HELP, show_default=False)]
+_URL_HELP = "Such as rdma://host:7471 or roce://10.0.0.2:7471, or with --config an endpoint's name."
+Url = Annotated[str | None, Argument(metavar="URL", help=_URL_HELP, show_default=False)]
+File = Annotated[
+    str | None, Option("--config", metavar="FILE", help="Take the settings of a config file.")
+]
+Endpoint = Annotated[
+    str | None, Option(metavar="NAME", help="The file's endpoint, if a URL replaces its address.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Listen = Annotated[bool, Option("--listen", "-l", help="Be the server. Port 0 takes a free one.")]
+
+
+def _source(urls: list[str] | str | None, file: str | None, endpoint: str | None) -> "Source":
+    from rdmacm_core.cli.options import Source
+
+    return Source([urls] if isinstance(urls, str) else urls or [], file, endpoint)
 
 
 def _print_version(wanted: bool) -> None:
@@ -37,6 +52,8 @@ def common(
     ] = False,
 ) -> None:
     """RDMA connections over InfiniBand, RoCE and iWARP, with or without a device.
+
+    Commands read the RDMACM_* variables, as load_config does.
 
     Exit codes: 0 success, 1 failure, 2 bad usage or settings, 130 interrupted.
     """
@@ -57,8 +74,13 @@ def demo() -> None:
 
 @app.command()
 def ping(
-    url: Url,
+    url: Url = None,
+    file: File = None,
+    endpoint: Endpoint = None,
     listen: Listen = False,
+    service: Annotated[
+        bool, Option("--service", help="The peer is an ordinary listener: do not try rping's way.")
+    ] = False,
     count: Annotated[
         int | None,
         Option(
@@ -83,18 +105,26 @@ def ping(
     ] = "30s",
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print no line per round.")] = False,
 ) -> None:
-    """Test a path with RDMA READ and WRITE. Either end may be Linux's rping.
+    """Check a running service and show the path to it, or test a path with READ and WRITE.
 
-    A listener serves one client. Both ends exit with 0 only if every payload was right.
+    Any listener answers by itself. Against --listen, which serves one client, every payload is
+    checked, and either end may be Linux's rping.
     """
     from rdmacm_core.cli.ping import run
 
-    run(url, listen=listen, count=count, size=size, timeout=timeout, quiet=quiet)
+    source = _source(url, file, endpoint)
+    run(
+        source, listen=listen, service=service, count=count, size=size, timeout=timeout, quiet=quiet
+    )
 
 
 @app.command()
 def perf(
-    urls: Annotated[list[str], Argument(metavar="URL...", help=_URL_HELP, show_default=False)],
+    urls: Annotated[
+        list[str] | None, Argument(metavar="URL...", help=_URL_HELP, show_default=False)
+    ] = None,
+    file: File = None,
+    endpoint: Endpoint = None,
     listen: Listen = False,
     once: Annotated[bool, Option("--once", help="As a server, exit after one client.")] = False,
     duration: Annotated[
@@ -115,17 +145,21 @@ def perf(
     """
     from rdmacm_core.cli import perf
 
+    source = _source(urls, file, endpoint)
     if listen:
-        perf.serve(urls, once=once, as_json=as_json)
+        perf.serve(source, once=once, as_json=as_json)
     else:
-        perf.run(urls, duration=duration, size=size, latency_size=latency_size, as_json=as_json)
+        perf.run(source, duration=duration, size=size, latency_size=latency_size, as_json=as_json)
 
 
 @app.command()
 def selftest(
     url: Annotated[
-        str, Argument(metavar="URL", help="An address of this host, such as roce://10.0.0.2.")
-    ],
+        str | None,
+        Argument(metavar="URL", help="An address of this host, such as roce://10.0.0.2."),
+    ] = None,
+    file: File = None,
+    endpoint: Endpoint = None,
     largest: Annotated[
         str, Option(metavar="SIZE", help="The largest message and transfer to try.")
     ] = "16 MiB",
@@ -137,30 +171,31 @@ def selftest(
     """
     from rdmacm_core.cli.selftest.report import run
 
-    raise typer.Exit(run(url, largest=largest, timeout=timeout))
+    raise typer.Exit(run(_source(url, file, endpoint), largest=largest, timeout=timeout))
 
 
 @app.command()
-def devices(as_json: AsJson = False) -> None:
-    """List transports, backends, devices, ports and addresses, and plugins that failed to load."""
+def devices(
+    url: Url = None, file: File = None, endpoint: Endpoint = None, as_json: AsJson = False
+) -> None:
+    """List fabrics in the order in which they are tried, with their devices and where those sit."""
     from rdmacm_core.cli.devices import run
 
-    run(as_json=as_json)
+    run(_source(url, file, endpoint), as_json=as_json)
 
 
 @app.command()
 def doctor(
-    url: Annotated[str | None, Argument(metavar="URL", help=_URL_HELP, show_default=False)] = None,
-    as_json: AsJson = False,
+    url: Url = None, file: File = None, endpoint: Endpoint = None, as_json: AsJson = False
 ) -> None:
     """Check this host, with a remedy for each finding.
 
-    Given a URL, it also says which fabric would be chosen and why the others would not. It makes
-    no connection. It exits with 1 only when nothing can work.
+    Given an address, it also says which fabric would be chosen and why the others would not.
+    It makes no connection. It exits with 1 only when nothing can work.
     """
     from rdmacm_core.cli.doctor import run
 
-    raise typer.Exit(run(url, as_json=as_json))
+    raise typer.Exit(run(_source(url, file, endpoint), as_json=as_json))
 
 
 app.add_typer(config_app, name="config")

@@ -1,24 +1,29 @@
 """`rdmacm doctor`. Each backend examines itself; this gathers and judges what they say."""
 
+import itertools
+import json
+import os
 from dataclasses import asdict, dataclass
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from rdmacm_core import ConfigError
-from rdmacm_core.cli.options import id_for, only_address
+from rdmacm_core.cli.choices import WORKING, Choice, candidates, choose
+from rdmacm_core.cli.options import Source
 from rdmacm_core.cli.output import console, print_json, text
-from rdmacm_core.cli.survey import Surveyed, survey
-from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.cli.survey import Surveyed, survey, unclaimed
+from rdmacm_core.config import EndpointConfig
 from rdmacm_core.transport import Finding
-from rdmacm_core.transport.registry import Fabric, registry
+from rdmacm_core.transport.registry import registry
 
 _STYLES = {
     "ok": "green",
     "chosen": "bold green",
     "listens": "bold green",
     "fallback": "green",
+    "shortcut": "green",
+    "if offered": "green",
     "warning": "yellow",
     "passed over": "yellow",
     "problem": "red",
@@ -33,32 +38,52 @@ class Health:
     findings: list[Finding]
 
 
-@dataclass(frozen=True)
-class Choice:
-    fabric: str
-    verdict: str
-    reason: str
-
-
-def run(url: str | None, *, as_json: bool) -> int:
-    config = resolve(url, None, {})
+def run(source: Source, *, as_json: bool) -> int:
+    config, _ = source.load()
     found = survey(config)
     health = [_examine(each) for each in found]
     health += [
         Health(what, False, [Finding("problem", "plugin", f"failed to load: {why}", _MEND_PLUGIN)])
         for what, why in registry.failures.items()
     ]
-    choices = [] if url is None else _choose(config, [each.fabric for each in found])
-    if url is None:
-        usable = [each.fabric for each in health if each.usable]
+    health += [
+        Health(device, False, [Finding("warning", "device", reason)])
+        for device, reason in unclaimed(found).items()
+    ]
+    fabrics = [each.fabric for each in found]
+    choices = [each for address in config.addresses for each in choose(config, address, fabrics)]
+    if choices:
+        usable = list(dict.fromkeys(each.fabric for each in choices if each.verdict in WORKING))
     else:
-        usable = [each.fabric for each in choices if each.verdict != "passed over"]
+        allowed = {str(each.fabric) for each in found if _is_allowed(each, config)}
+        usable = [each.fabric for each in health if each.usable and each.fabric in allowed]
+    settings = _describe_settings(config, source)
     if as_json:
-        fabrics, verdicts = list(map(asdict, health)), list(map(asdict, choices))
-        print_json({"usable": usable, "fabrics": fabrics, "choices": verdicts})
+        report = {"fabrics": list(map(asdict, health)), "choices": list(map(asdict, choices))}
+        print_json({"usable": usable, "settings": settings, **report})
     else:
-        _show(console(), health, url, choices, usable)
+        _show(console(), settings, health, choices, usable)
     return 0 if usable else 1
+
+
+def _is_allowed(found: Surveyed, config: EndpointConfig) -> bool:
+    """With no `transports`, a URL may yet name any."""
+    return (
+        config.backend in (None, found.fabric.spec.name)
+        and (not config.transports or found.fabric in candidates(config))
+        and config.device in (None, *(device.name for device in found.devices))
+    )
+
+
+def _describe_settings(config: EndpointConfig, source: Source) -> dict[str, str]:
+    given = config.model_dump(mode="json", exclude_unset=True)
+    rows = {
+        "file": source.file,
+        "variables": ", ".join(sorted(name for name in os.environ if name.startswith("RDMACM_"))),
+        "given": json.dumps(given) if given else "",
+        "secret": "set" if config.load_secrets() else "none",
+    }
+    return {name: value for name, value in rows.items() if value}
 
 
 def _examine(found: Surveyed) -> Health:
@@ -80,69 +105,27 @@ def _examine(found: Surveyed) -> Health:
     return Health(str(found.fabric), bool(live) and not stopped, findings)
 
 
-def _choose(config: EndpointConfig, installed: list[Fabric]) -> list[Choice]:
-    try:
-        candidates = registry.select(config.transports, config.backend)
-    except ConfigError:
-        candidates = []
-    listening = only_address(config).is_wildcard
-    choices: list[Choice] = []
-    for fabric in candidates:
-        try:
-            reason = _probe(fabric, config)
-        except Exception as error:
-            choices.append(Choice(str(fabric), "passed over", _own_words(fabric, error)))
-            continue
-        is_first = all(each.verdict == "passed over" for each in choices)
-        verdict = "listens" if listening else "chosen" if is_first else "fallback"
-        choices.append(Choice(str(fabric), verdict, reason))
-    others = (fabric for fabric in installed if fabric not in candidates)
-    return choices + [
-        Choice(str(each), "passed over", _why_untried(each, config)) for each in others
-    ]
-
-
-def _probe(fabric: Fabric, config: EndpointConfig) -> str:
-    """Go as far as a client or a listener would, short of connecting or listening."""
-    address = only_address(config)
-    with id_for(config, transports=[fabric.plugin.name], backend=fabric.spec.name) as id:
-        if address.is_wildcard:
-            id.bind_addr(address)
-            return "it can bind the address"
-        id.resolve_addr(address, source=config.source_address)
-        id.resolve_route()
-        assert id.device is not None and id.local_address is not None
-        return f"device {id.device.name}, from {id.local_address.host or 'this host'}"
-
-
-def _own_words(fabric: Fabric, error: Exception) -> str:
-    """The backend's reason, without the core's "no fabric serves ..." around it."""
-    _, found, reason = str(error).partition(f"({fabric}: ")
-    return reason.removesuffix(")") if found else str(error)
-
-
-def _why_untried(fabric: Fabric, config: EndpointConfig) -> str:
-    if config.backend not in (None, fabric.spec.name):
-        return f"the URL asks for the {config.backend} backend"
-    if config.transports:
-        return f"the URL asks for {', '.join(config.transports)}"
-    return f"rdma:// does not try it; name it, as in {fabric.plugin.name}://"
-
-
 def _show(
-    out: Console, health: list[Health], url: str | None, choices: list[Choice], usable: list[str]
+    out: Console,
+    settings: dict[str, str],
+    health: list[Health],
+    choices: list[Choice],
+    usable: list[str],
 ) -> None:
     for each in health:
         state = text("  usable", "green") if each.usable else text("  not usable", "red")
         out.print(text(each.fabric, "bold cyan") + state)
         _print_rows(out, [(one.level, one.check, one.message, one.remedy) for one in each.findings])
-    if url is not None:
-        out.print(text(url, "bold cyan"))
-        _print_rows(out, [(each.verdict, each.fabric, each.reason, "") for each in choices])
+    out.print(text("settings", "bold cyan"))
+    _print_rows(out, [("ok", name, value, "") for name, value in settings.items()])
+    for address, some in itertools.groupby(choices, lambda choice: choice.address):
+        out.print(text(address, "bold cyan"))
+        _print_rows(out, [(each.verdict, each.fabric, each.reason, "") for each in some])
     if usable:
         out.print(text(f"Usable: {', '.join(usable)}.", "bold green"))
     else:
-        out.print(text("No fabric can serve this URL." if url else "No fabric works.", "bold red"))
+        verdict = "can serve this URL" if choices else "works"
+        out.print(text(f"No fabric {verdict} with these settings.", "bold red"))
 
 
 def _print_rows(out: Console, rows: list[tuple[str, str, str, str]]) -> None:

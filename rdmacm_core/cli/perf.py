@@ -11,7 +11,7 @@ from rich.table import Table
 
 import rdmacm_core as rdma
 from rdmacm_core.cli import measure
-from rdmacm_core.cli.options import check_port, duration_option, size_option
+from rdmacm_core.cli.options import Source, addresses, check_port, duration_option, size_option
 from rdmacm_core.cli.output import (
     complain,
     console,
@@ -22,19 +22,24 @@ from rdmacm_core.cli.output import (
     say,
     text,
 )
-from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.config import EndpointConfig
 
 _PERCENTILES = {"min": 0.0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
 _JOIN_TIME = 2.0
 
 
-def _config(urls: list[str], **defaults: Any) -> EndpointConfig:
-    return resolve(None, EndpointConfig(rails=len(urls), **defaults), {"address": urls})
+def _config(source: Source) -> EndpointConfig:
+    config, urls = source.load()
+    addresses(config)
+    if config.framing == "raw":
+        raise rdma.ConfigError("perf needs message framing")
+    rails = config.rails if "rails" in config.model_fields_set else max(len(urls), 1)
+    return config.replace(rails=rails, max_message_size=measure.MAX_SIZE)
 
 
-def serve(urls: list[str], *, once: bool, as_json: bool) -> None:
+def serve(source: Source, *, once: bool, as_json: bool) -> None:
     """One client at a time, so that none spoils another's figures."""
-    with rdma.listen(_config(urls, max_message_size=measure.MAX_SIZE)) as listener:
+    with rdma.listen(_config(source)) as listener:
         for address in listener.addresses:
             say(json.dumps({"listening": str(address)}) if as_json else f"listening on {address}")
         while True:
@@ -54,8 +59,8 @@ def serve(urls: list[str], *, once: bool, as_json: bool) -> None:
                 return
 
 
-def run(urls: list[str], *, duration: str, size: str, latency_size: str, as_json: bool) -> None:
-    config = _config(urls)
+def run(source: Source, *, duration: str, size: str, latency_size: str, as_json: bool) -> None:
+    config = _config(source)
     for address in config.addresses:
         check_port(address)
     result = _measure(

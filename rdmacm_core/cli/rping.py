@@ -206,7 +206,9 @@ class Link:
 
 
 @contextmanager
-def dial(config: EndpointConfig, timeout: float, observer: Observer) -> Iterator[Link]:
+def dial(
+    config: EndpointConfig, timeout: float, observer: Observer, private_data: bytes = b""
+) -> Iterator[Link]:
     """Connect to a server."""
     address = only_address(config, needs_port=True)
     patience = config.connect_timeout
@@ -219,7 +221,7 @@ def dial(config: EndpointConfig, timeout: float, observer: Observer) -> Iterator
             link.expect(EventType.ROUTE_RESOLVED, f"finding a route to {link}", patience + 1)
             link.prepare()
             depth = 1 if link.id.capabilities and link.id.capabilities.max_read_depth else 0
-            link.id.connect(responder_resources=depth, initiator_depth=depth)
+            link.id.connect(private_data, responder_resources=depth, initiator_depth=depth)
             link.expect(EventType.ESTABLISHED, f"connecting to {link}", patience)
             yield link
         finally:

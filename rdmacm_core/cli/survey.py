@@ -1,11 +1,13 @@
 """Every backend of every plugin, for the commands that describe this host."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.errors import ConfigError
+from rdmacm_core.kernel import KernelTransport, sysfs
+from rdmacm_core.kernel.diagnosis import why_unclaimed
 from rdmacm_core.transport import DeviceInfo, TransportSettings
 from rdmacm_core.transport.registry import Fabric, registry
 
@@ -24,6 +26,16 @@ def survey(config: EndpointConfig) -> list[Surveyed]:
     # The caller reports those failures, so the log need not.
     logging.getLogger("rdmacm.plugins").setLevel(logging.ERROR)
     return [_look_at(fabric, config) for fabric in _fabrics()]
+
+
+def unclaimed(found: Sequence[Surveyed]) -> dict[str, str]:
+    """The RDMA devices that Linux has and no transport drives, each with the reason."""
+    drivers = [it.fabric.transport for it in found]
+    return {
+        port.device: why_unclaimed(port)
+        for port in sysfs.ports(fresh=True)
+        if not any(isinstance(it, KernelTransport) and it.claims(port) for it in drivers)
+    }
 
 
 def _fabrics() -> Iterator[Fabric]:

@@ -85,6 +85,16 @@ def _cannot_open(subject: str, node: str, code: int) -> Finding:
     return Finding("problem", "provider", message, "install a provider that matches the driver")
 
 
+def why_unclaimed(port: Port) -> str:
+    kind = f"node type {port.node_type!r}, link layer {port.link_layer!r}"
+    if port.node_type == "unspecified":
+        return (
+            f"it is an AWS EFA or the like ({kind}), which has no reliable connections and no "
+            "connection manager; libfabric can drive it, and rdmacm uses soft iWARP over TCP"
+        )
+    return f"no installed transport drives its kind ({kind})"
+
+
 def findings(ports: Sequence[Port], most: Capabilities) -> list[Finding]:
     return list(dict.fromkeys([*_check_ports(ports, most), _check_memlock()]))
 

@@ -76,6 +76,7 @@ def test_a_url_gets_a_choice_and_a_reason_for_every_other_fabric(rdmacm):
     outcome = rdmacm("doctor", "rdma://127.0.0.1:7471", "--json")
     choices = {each["fabric"]: each for each in json.loads(outcome.out)["choices"]}
     assert outcome.code == 0 and choices.pop("soft iwarp")["verdict"] == "chosen"
+    assert choices.pop("soft shm")["verdict"] in ("shortcut", "passed over")
     assert [each["verdict"] for each in choices.values()] == ["passed over"] * 5
     assert "roce://" in choices["soft roce"]["reason"]
 

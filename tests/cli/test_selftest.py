@@ -62,3 +62,9 @@ def test_a_terminal_gets_a_progress_bar_which_stays_out_of_the_report():
         report = run.stdout.read()
     os.close(ours)
     assert b"ok      handshakes" in report and b"\x1b" not in report
+
+
+def test_with_a_secret_it_skips_only_raw_framing(rdmacm, monkeypatch):
+    monkeypatch.setenv("RDMACM_SECRET", "Zq7" * 11)
+    outcome = rdmacm("selftest", f"roce://{own_loopback()}", *SMALL)
+    assert (outcome.code, named("skipped", outcome.out)) == (0, {"raw framing"}), outcome.out

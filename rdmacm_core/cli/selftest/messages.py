@@ -122,7 +122,9 @@ def awaited_messages(rig: Rig) -> str:
 
 
 def raw_framing(rig: Rig) -> str:
-    client, server = rig.pair(framing="raw", recv_size=8 << 10, recv_depth=8)
+    client, server = rig.pair(
+        framing="raw", rails=1, reconnect=False, recv_size=8 << 10, recv_depth=8
+    )
     sizes = rig.sizes(8 << 10)
     for size in sizes:
         _carry(rig, client, server, size)
@@ -197,7 +199,7 @@ CHECKS = (
     Check("lists of buffers", lists_of_buffers),
     Check("burst", burst),
     Check("asyncio", awaited_messages),
-    Check("raw framing", raw_framing),
+    Check("raw framing", raw_framing, is_raw=True),
     Check("close under load", close_under_load),
     Check("abort under load", abort_under_load),
 )

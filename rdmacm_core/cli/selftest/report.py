@@ -18,18 +18,22 @@ from pathlib import Path
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import rdmacm_core as rdma
-from rdmacm_core.cli.options import duration_option, only_address, size_option
+from rdmacm_core.cli.options import Source, duration_option, only_address, size_option
 from rdmacm_core.cli.output import console, format_size, say
 from rdmacm_core.cli.selftest import memory, messages, verbs
 from rdmacm_core.cli.selftest.rig import Check, Rig
-from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.config import EndpointConfig
 from rdmacm_core.verbs import Capabilities
 
 CHECKS = (*messages.CHECKS, *memory.CHECKS, *verbs.CHECKS, *messages.SPEED)
 
 
-def run(url: str, *, largest: str, timeout: str) -> int:
-    config = resolve(url, None, {})
+def run(source: Source, *, largest: str, timeout: str) -> int:
+    config, urls = source.load()
+    if not urls and not only_address(config).opaque:  # The service itself may have its port.
+        config = config.replace(
+            address=config.addresses[0].with_port(0), transports=config.transports
+        )
     if only_address(config).is_wildcard:
         raise rdma.ConfigError("selftest needs one address of this host, which picks the device")
     if config.framing == "raw":
@@ -37,7 +41,7 @@ def run(url: str, *, largest: str, timeout: str) -> int:
     size = size_option("--largest", largest, 1 << 10, config.max_message_size)
     patience = duration_option("--timeout", timeout)
     faulthandler.enable(sys.__stderr__ or sys.stderr)  # A provider's crash is worth a report too.
-    _show(_describe_host(url))
+    _show(_describe_host(" ".join(urls) or str(config.addresses[0])))
     try:
         with _log_held() as log, Rig(config, size, patience) as rig:
             client, server = rig.pair()
@@ -86,6 +90,8 @@ def _run_all(
 def _run_one(check: Check, capabilities: Capabilities, rig: Rig) -> tuple[str, str]:
     if lacking := [need for need in check.needs if not getattr(capabilities, need)]:
         return "skipped", f"the device lacks {', '.join(lacking)}"
+    if check.is_raw and rig.config.load_secrets():
+        return "skipped", "raw framing cannot prove the secret"
     try:
         with _log_held() as log, rig:
             return "ok", check.run(rig)

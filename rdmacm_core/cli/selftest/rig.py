@@ -26,6 +26,7 @@ class Check(NamedTuple):
     """Returns what it did, or raises."""
     needs: tuple[str, ...] = ()
     """Capabilities, without which it is skipped."""
+    is_raw: bool = False
 
 
 class Rig(ExitStack):
