@@ -29,8 +29,7 @@ from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
 from distributed.protocol.utils import host_array
 from distributed.utils import get_ip
 
-from rdmacm_core import ConfigError, EndpointConfig, RdmaError, aio
-from rdmacm_core.errors import Unauthorized
+from rdmacm_core import ConfigError, EndpointConfig, RdmaError, Unauthorized, aio
 from rdmacm_core.transport.units import LONGEST_DURATION
 
 __all__ = ["RdmaBackend"]
@@ -78,8 +77,7 @@ def _implied(backlog: int, connect_timeout: str, dead_after: str) -> EndpointCon
 
 def _seconds(timeout: str | float | None) -> float:
     """Dask's users write "never" as a huge number, as 0 or as null."""
-    seconds = timeout if isinstance(timeout, int | float) else parse_timedelta(timeout)
-    return min(seconds or LONGEST_DURATION, LONGEST_DURATION)
+    return min(parse_timedelta(timeout) or LONGEST_DURATION, LONGEST_DURATION)
 
 
 def _refuse_encryption(location: str, arguments: dict[str, Any]) -> None:

@@ -1,6 +1,9 @@
 import asyncio
 import inspect
+import os
 import re
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 from unittest import mock
 
@@ -14,6 +17,16 @@ from distributed.protocol import to_serialize
 from rdmacm_core import ConfigError, aio
 from rdmacm_core.integrations.dask import RdmaBackend
 from tests.support.targets import SOFT_TARGETS, own_loopback
+
+STRANGER = """
+import asyncio, sys
+from distributed.comm.core import FatalCommClosedError, connect
+for address in sys.argv[1:]:
+    try:
+        asyncio.run(connect(address))
+    except FatalCommClosedError as error:
+        print(error)
+"""
 
 
 def in_loop(test):
@@ -142,11 +155,16 @@ async def test_encryption_and_bad_settings_are_refused():
             await connect(listener.contact_address)
 
 
-def test_local_cluster():
+def test_a_local_cluster_works_with_a_secret_and_refuses_a_client_without_it(monkeypatch):
+    monkeypatch.setenv("RDMACM_SECRET", "Zq7" * 11)
     options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(protocol="rdma", **options) as cluster, Client(cluster) as client:
         assert client.submit(np.arange, 100_000).result().sum() == 4_999_950_000
         addresses = [cluster.scheduler_address, *client.nthreads()]
+        stranger = [sys.executable, "-c", STRANGER, *addresses]
+        variables = {name: value for name, value in os.environ.items() if name != "RDMACM_SECRET"}
+        complaints = subprocess.check_output(stranger, env=variables, text=True, timeout=60)
+        assert [("secret" in line) for line in complaints.splitlines()] == [True, True]
     assert [address[:17] for address in addresses] == ["rdma://127.0.0.1:"] * 2
 
 
@@ -190,3 +208,15 @@ def test_dask_takes_the_setting_for_rails():
         received, rails = asyncio.run(asyncio.wait_for(exchange(), 60))
     np.testing.assert_array_equal(received, array)
     assert all(rail.bytes_sent for rail in rails)
+
+
+@pytest.mark.parametrize("never", [sys.maxsize, "30d"])
+@pytest.mark.parametrize("key", ["connect", "tcp"])
+def test_a_timeout_that_means_never_is_taken(key, never):
+    async def exchange():
+        async with pair() as (client, server):
+            await client.write("hello")
+            return await server.read()
+
+    with dask.config.set({f"distributed.comm.timeouts.{key}": never}):
+        assert asyncio.run(exchange()) == "hello"
