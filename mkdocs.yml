@@ -24,6 +24,7 @@ nav:
   - Operating:
       - operating/configuration.md
       - operating/security.md
+      - operating/paths.md
       - operating/cli.md
       - operating/devices.md
       - operating/limits.md
