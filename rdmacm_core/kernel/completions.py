@@ -7,16 +7,14 @@ import select
 import struct
 import time
 from socket import ntohl
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rdmacm_core.errors import InvalidArgument, RdmaOSError
 from rdmacm_core.kernel._native import ffi, lib
+from rdmacm_core.kernel.context import Context
 from rdmacm_core.kernel.handles import Handle, Owner
 from rdmacm_core.kernel.library import check_range, failure, pinning_failure
 from rdmacm_core.verbs import Completion, CompletionQueue, WcOpcode, WcStatus
-
-if TYPE_CHECKING:
-    from rdmacm_core.kernel.device import KernelDevice
 
 WC = struct.Struct("=QII4x5IHHB3x")  # struct ibv_wc
 _BATCH = lib.KERNEL_BATCH
@@ -36,27 +34,29 @@ class KernelCompletionQueue(Owner, CompletionQueue):
 
     _bell = -1
 
-    def __init__(self, device: "KernelDevice", depth: int) -> None:
-        check_range("a completion queue's depth", depth, 1, device.attr.max_cqe, device.name)
-        verbs = device.verbs
-        self._invalidated = lib.IBV_WC_WITH_INV | device.provider.invalidated_flag
+    def __init__(self, context: Context, depth: int) -> None:
+        check_range("a completion queue's depth", depth, 1, context.attr.max_cqe, context.name)
+        verbs = context.verbs
+        self._invalidated = lib.IBV_WC_WITH_INV | context.provider.invalidated_flag
         self._epoll: select.epoll | None = None
-        self._native = native = ffi.new("struct kernel_cq *", {"verbs": verbs, "gpus": device.gpus})
-        if not (channel := verbs.ibv_create_comp_channel(device.context)):
-            raise failure(f"create a completion channel on {device.name}")
+        self._native = native = ffi.new(
+            "struct kernel_cq *", {"verbs": verbs, "gpus": context.gpus}
+        )
+        if not (channel := verbs.ibv_create_comp_channel(context.pointer)):
+            raise failure(f"create a completion channel on {context.name}")
         native.channel = channel
-        events = Handle(device, "completion channel", channel, verbs.ibv_destroy_comp_channel, ())
+        events = Handle(context, "completion channel", channel, verbs.ibv_destroy_comp_channel, ())
         try:
             os.set_blocking(channel.fd, False)
             # A device may count interrupts that it cannot get when they are first used.
-            for vector in dict.fromkeys((device.next_vector(), 0)):
-                native.cq = verbs.ibv_create_cq(device.context, depth, ffi.NULL, channel, vector)
+            for vector in dict.fromkeys((context.next_vector(), 0)):
+                native.cq = verbs.ibv_create_cq(context.pointer, depth, ffi.NULL, channel, vector)
                 if native.cq:
                     break
             else:
-                raise pinning_failure(f"create a completion queue of {depth} on {device.name}")
+                raise pinning_failure(f"create a completion queue of {depth} on {context.name}")
             self.handle = Handle(
-                device, "completion queue", native.cq, verbs.ibv_destroy_cq, (events,)
+                context, "completion queue", native.cq, verbs.ibv_destroy_cq, (events,)
             )
         finally:
             events.close()
@@ -64,7 +64,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         self._bell = native.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         lib.kernel_attach(ffi.addressof(native, "guard"))
         self.handle.on_close = functools.partial(lib.kernel_cq_detach, native)
-        device.events.know(self)
+        context.name_queue(native.cq, self)
 
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
         return self._take(max_entries, timeout is None or timeout > 0, timeout)
@@ -125,10 +125,10 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         lib.kernel_cq_wake(self._native)
 
     def fileno(self) -> int:
-        device = self.handle.device
-        if self._closed or device.inherited:
+        context = self.handle.context
+        if self._closed or context.inherited:
             raise self.handle.unusable()
-        with device.lock:
+        with context.lock:
             if self._epoll is None:
                 self._epoll = select.epoll()
                 self._epoll.register(self._bell, select.EPOLLIN)
@@ -142,15 +142,15 @@ class KernelCompletionQueue(Owner, CompletionQueue):
             raise self._failure(result)
 
     def arm_solicited(self) -> None:
-        device = self.handle.device
-        device.capabilities.require("solicited_events", device.name)
+        context = self.handle.context
+        context.capabilities.require("solicited_events", context.name)
         if result := lib.kernel_cq_arm_solicited(self._native):
             raise self._failure(result)
 
     def _failure(self, result: int) -> RdmaOSError:
         if -result in (errno.EBADF, errno.ECHILD):
             return self.handle.unusable()
-        return failure(f"poll a completion queue of {self.handle.device.name}", result)
+        return failure(f"poll a completion queue of {self.handle.context.name}", result)
 
     def close(self) -> None:
         super().close()

@@ -1,11 +1,8 @@
 """An open adapter: its limits, its objects, and letting go of it when it is removed."""
 
-import itertools
 import os
 import re
-import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,12 +11,12 @@ from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
 from rdmacm_core.events import EventType, PortSpace
 from rdmacm_core.kernel import sysfs
 from rdmacm_core.kernel._native import ffi, lib
+from rdmacm_core.kernel.async_events import DeviceEvents
 from rdmacm_core.kernel.channel import CmEvent, RawId
 from rdmacm_core.kernel.completions import KernelCompletionQueue
-from rdmacm_core.kernel.events import DeviceEvents
-from rdmacm_core.kernel.handles import Handle
+from rdmacm_core.kernel.context import Context
+from rdmacm_core.kernel.domain import KernelDomain
 from rdmacm_core.kernel.library import failure, libraries
-from rdmacm_core.kernel.memory import KernelDomain
 from rdmacm_core.kernel.providers import provider_of
 from rdmacm_core.kernel.queues import KernelQueuePair
 from rdmacm_core.runtime.service import Timer, service
@@ -84,36 +81,30 @@ class KernelDevice(Device):
     """librdmacm owns the context, and only an id keeps it valid or hears of its removal.
 
     So while anything uses the device we keep one more id bound to it, the anchor. `service.lock`
-    guards the anchor and `users`; `lock` guards the handles, and is taken second.
+    guards the anchor and the users.
     """
 
     def __init__(self, raw: RawId, most: Capabilities, iwarp: bool) -> None:
-        self.name = raw.device_name
-        self.verbs = libraries().verbs
-        self.context = raw.pointer.verbs
-        self.attr, port_attr = query(self.verbs, self.context, raw.pointer.port_num)
-        self.capabilities = capabilities_of(most, self.attr, port_attr)
-        self.iwarp = iwarp
-        self.provider = provider_of(self.attr.vendor_id)
-        self.events = DeviceEvents(self)
-        self.gpus = ffi.new("struct kernel_gpus *")
-        lib.kernel_attach(ffi.addressof(self.gpus, "guard"))
-        self.removed = False
-        self.lock = threading.RLock()
-        self.handles: dict[Handle, None] = {}
-        self.queue_pairs = weakref.WeakValueDictionary[int, KernelQueuePair]()
+        verbs, pointer = libraries().verbs, raw.pointer.verbs
+        attr, port_attr = query(verbs, pointer, raw.pointer.port_num)
+        self.name, self.iwarp = raw.device_name, iwarp
+        self.capabilities = capabilities_of(most, attr, port_attr)
+        self._context = Context(
+            self.name, verbs, pointer, attr, self.capabilities, iwarp, self._on_last_handle
+        )
+        self.provider = self._context.provider
+        self.queue_pairs: Mapping[int, KernelQueuePair] = self._context.queue_pairs
+        self._events = DeviceEvents(self._context, self.report_event)
         self._users: dict[Callable[[], None], None] = {}
-        self._generation = service.generation
         self._anchor: RawId | None = None
         self._anchor_address = b""
         self._link_rate = 0.0
         self._spacer = ffi.NULL
         self._linger: Timer | None = None
-        self._vectors = itertools.count(os.getpid())  # So that processes spread out too.
 
     @property
-    def inherited(self) -> bool:
-        return self._generation != service.generation
+    def removed(self) -> bool:  # type: ignore[override]
+        return self._context.removed
 
     @property
     def link_rate(self) -> float:
@@ -126,11 +117,11 @@ class KernelDevice(Device):
 
     def alloc_pd(self) -> KernelDomain:
         with self._in_use():
-            return KernelDomain(self)
+            return KernelDomain(self, self._context)
 
     def create_cq(self, depth: int = 256) -> KernelCompletionQueue:
         with self._in_use():
-            return KernelCompletionQueue(self, depth)
+            return KernelCompletionQueue(self._context, depth)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -148,13 +139,9 @@ class KernelDevice(Device):
             with service.lock:
                 self.remove_user(on_removal)
 
-    def next_vector(self) -> int:
-        """The interrupt for a new completion queue. They take turns, and so do their cores."""
-        return next(self._vectors) % max(int(self.context.num_comp_vectors), 1)
-
     def active_mtu(self, port: int) -> int:
         attr = ffi.new("struct ibv_port_attr *")
-        if code := self.verbs.ibv_query_port(self.context, port, attr):
+        if code := self._context.verbs.ibv_query_port(self._context.pointer, port, attr):
             raise failure(f"query port {port} of {self.name}", code)
         return int(attr.active_mtu)
 
@@ -169,29 +156,25 @@ class KernelDevice(Device):
         self._users.pop(on_removal, None)
         self._look_later()
 
-    def forget(self, handle: Handle) -> None:
-        with self.lock:
-            del self.handles[handle]
-        if not self.handles and not self._users:
+    def _on_last_handle(self) -> None:
+        if not self._users:
             service.call_soon(self._look_later)  # Our caller may hold a lock that comes second.
 
     def remove(self) -> None:
         """The kernel waits for us to close the device, so do not wait for the application."""
-        with self.lock:
-            if self.removed:
-                return
-            self.removed = True
-            handles = list(self.handles)
-        _devices.pop((self.context, self.name), None)
-        self.events.stop()
+        if self.removed:
+            return
+        handles = self._context.mark_removed()
+        _devices.pop((self._context.pointer, self.name), None)
+        self._events.stop()
         for on_removal in list(self._users):
             on_removal()
-        for handle in reversed(handles):
+        for handle in handles:
             handle.close()
         self._look_later()
 
     def _hold(self) -> None:
-        if self.inherited:
+        if self._context.inherited:
             raise InvalidState(f"device {self.name} was inherited through fork; make a new id")
         if self.removed:
             raise DeviceRemoved(f"device {self.name} was removed")
@@ -199,15 +182,16 @@ class KernelDevice(Device):
             anchor = RawId.create(PortSpace.IB, self._on_anchor_event)
             try:
                 anchor.bind(self._anchor_address)
-                if anchor.pointer.verbs != self.context:
+                if anchor.pointer.verbs != self._context.pointer:
                     raise DeviceRemoved("its address is now another device's")
             except RdmaOSError as error:
                 anchor.close()
                 raise DeviceRemoved(f"device {self.name} is gone: {error}") from error
             self._anchor = anchor
             if depth := self.provider.spacer_depth:
-                self._spacer = self.verbs.ibv_create_cq(self.context, depth, ffi.NULL, ffi.NULL, 0)
-            self.events.start()
+                verbs, pointer = self._context.verbs, self._context.pointer
+                self._spacer = verbs.ibv_create_cq(pointer, depth, ffi.NULL, ffi.NULL, 0)
+            self._events.start()
             self._look_later()
 
     def _on_anchor_event(self, event: CmEvent) -> None:
@@ -215,22 +199,22 @@ class KernelDevice(Device):
             self.remove()
 
     def _look_later(self) -> None:
-        if self._anchor and not self._linger and not self._users and not self.handles:
+        if self._anchor and not self._linger and not self._users and not self._context.handles:
             self._linger = service.call_later(LINGER, self._let_go_if_idle)
 
     def _let_go_if_idle(self) -> None:
         self._linger = None
-        if self._anchor is None or self._users or self.handles:
+        if self._anchor is None or self._users or self._context.handles:
             return
-        self.events.stop()
+        self._events.stop()
         if spacer := self._spacer:
             self._spacer = ffi.NULL
-            self.verbs.ibv_destroy_cq(spacer)
+            self._context.verbs.ibv_destroy_cq(spacer)
         if self.removed:
             # librdmacm closes a dead device only when it next lists devices, and never the last
             # one. Replace its descriptors, which it may still close, and the kernel can go on.
             with open(os.devnull, "rb") as nothing:
-                for fd in self.context.cmd_fd, self.context.async_fd:
+                for fd in self._context.pointer.cmd_fd, self._context.pointer.async_fd:
                     os.dup2(nothing.fileno(), fd, inheritable=False)
         anchor, self._anchor = self._anchor, None
         anchor.close()

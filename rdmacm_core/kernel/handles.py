@@ -4,13 +4,11 @@ import errno
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError
+from rdmacm_core.kernel.context import Context
 from rdmacm_core.runtime.service import service
-
-if TYPE_CHECKING:
-    from rdmacm_core.kernel.device import KernelDevice
 
 log = logging.getLogger("rdmacm.kernel")
 
@@ -18,19 +16,19 @@ log = logging.getLogger("rdmacm.kernel")
 class Handle:
     """One verbs object. Its owner, each object built on it and each call under way hold it.
 
-    `with handle as pointer:` holds it for a call. The device knows every handle, so it can close
-    them all when it is removed, whoever still has the Python objects.
+    `with handle as pointer:` holds it for a call. The context knows every handle, so all can
+    be closed when the device is removed, whoever still has the Python objects.
     """
 
     def __init__(
         self,
-        device: "KernelDevice",
+        context: Context,
         kind: str,
         pointer: Any,
         destroy: Callable[[Any], int],
         parents: Sequence["Handle"],
     ) -> None:
-        self.device = device
+        self.context = context
         self.kind = kind
         self.pointer = pointer
         self.closed = False
@@ -40,40 +38,40 @@ class Handle:
         self._destroy = destroy
         self._parents = parents
         self._holders = 1
-        with device.lock:
+        with context.lock:
             for parent in parents:
                 parent._holders += 1
-            device.handles[self] = None
-            too_late = device.removed
+            context.handles[self] = None
+            too_late = context.removed
         if too_late:
             self.close()
             raise self.unusable()
 
     def hold(self) -> Any:
-        if not self.device.inherited:
-            with self.device.lock:
+        if not self.context.inherited:
+            with self.context.lock:
                 if not self.closed:
                     self._holders += 1
                     return self.pointer
         raise self.unusable()
 
     def release(self, *exc_info: object) -> None:
-        device = self.device
-        with device.lock:
+        context = self.context
+        with context.lock:
             self._holders -= 1
             if self._holders:
                 return
-        if (code := self._destroy(self.pointer)) and not device.removed:
-            log.warning("%s kept a %s: %s", device.name, self.kind, os.strerror(abs(code)))
+        if (code := self._destroy(self.pointer)) and not context.removed:
+            log.warning("%s kept a %s: %s", context.name, self.kind, os.strerror(abs(code)))
         else:
             self.keep = None
         for parent in self._parents:
             parent.release()
-        device.forget(self)
+        context.forget(self)
 
     def adopt(self, other: "Handle") -> None:
         """Take over from another handle's owner: it now lives exactly as long as this one."""
-        with self, self.device.lock:
+        with self, self.context.lock:
             other.hold()
             self._parents = [*self._parents, other]
         other.close()
@@ -82,9 +80,9 @@ class Handle:
     __exit__ = release
 
     def close(self) -> None:
-        if self.device.inherited:
+        if self.context.inherited:
             return
-        with self.device.lock:
+        with self.context.lock:
             if self.closed:
                 return
             self.closed = True
@@ -93,10 +91,10 @@ class Handle:
         self.release()
 
     def unusable(self) -> RdmaOSError:
-        if self.device.inherited:
+        if self.context.inherited:
             return InvalidState(f"the {self.kind} was inherited through fork; make a new one")
-        if self.device.removed:
-            return DeviceRemoved(f"device {self.device.name} was removed")
+        if self.context.removed:
+            return DeviceRemoved(f"device {self.context.name} was removed")
         return InvalidState(f"the {self.kind} is closed", errno.EBADF)
 
 
@@ -112,5 +110,5 @@ class Owner:
 
     def __del__(self) -> None:
         # The collector can run under any lock, so the work is left to the service.
-        if not self._closed and hasattr(self, "handle") and not self.handle.device.inherited:
+        if not self._closed and hasattr(self, "handle") and not self.handle.context.inherited:
             service.call_soon(self.close)

@@ -248,7 +248,7 @@ class KernelId(TransportId):
     # The queue pair.
 
     def create_qp(self, pd: ProtectionDomain, init: QpInit) -> QueuePair:
-        from rdmacm_core.kernel.memory import KernelDomain
+        from rdmacm_core.kernel.domain import KernelDomain
 
         assert isinstance(pd, KernelDomain)
         with service.lock:

@@ -5,24 +5,27 @@ import functools
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Unsupported
 from rdmacm_core.events import Ece
 from rdmacm_core.kernel._native import ffi, lib
 from rdmacm_core.kernel.attributes import new_qp_attr
 from rdmacm_core.kernel.completions import KernelCompletionQueue
+from rdmacm_core.kernel.context import Context
 from rdmacm_core.kernel.handles import Handle, Owner
 from rdmacm_core.kernel.library import check_range, failure, pinning_failure
 from rdmacm_core.kernel.pages import own_pages
+from rdmacm_core.kernel.pinning import pin
+from rdmacm_core.kernel.regions import KernelWindow
 from rdmacm_core.verbs import (
     Access,
     AhAttr,
-    Capabilities,
     Destination,
     MemoryRegion,
     MemoryWindow,
     Opcode,
+    ProtectionDomain,
     QpAttr,
     QpAttrMask,
     QpInit,
@@ -36,11 +39,8 @@ from rdmacm_core.verbs import (
     WcStatus,
 )
 from rdmacm_core.verbs.buffers import address_of, as_bytes
-from rdmacm_core.verbs.interfaces import ReceiveQueue
-
-if TYPE_CHECKING:
-    from rdmacm_core.kernel.device import KernelDevice
-    from rdmacm_core.kernel.memory import KernelDomain
+from rdmacm_core.verbs.opcodes import allowed_opcodes
+from rdmacm_core.verbs.queues import ReceiveQueue
 
 _LONGEST_INLINE = 64 * 1024
 _SMALLER_INLINE_SIZES = (96, 48, 0)
@@ -64,7 +64,7 @@ class _Receiver(Owner, ReceiveQueue):
         lib.kernel_attach(ffi.addressof(native, "guard"))
         handle.on_close = functools.partial(lib.kernel_queue_detach, native)
         self.handle = handle
-        handle.device.events.know(self)
+        handle.context.name_queue(handle.pointer, self)
 
     def post_recv(self, *requests: RecvRequest) -> None:
         words: list[int] = []
@@ -88,7 +88,7 @@ class _Receiver(Owner, ReceiveQueue):
             raise self._refusal(result, "receive")
 
     def _refusal(self, result: int, queue: str) -> RdmaOSError:
-        name = self.handle.device.name
+        name = self.handle.context.name
         match -result:
             case errno.EBADF | errno.ECHILD:
                 return self.handle.unusable()
@@ -115,40 +115,38 @@ class _Receiver(Owner, ReceiveQueue):
 
 
 class KernelSharedQueue(_Receiver, SharedReceiveQueue):
-    def __init__(self, pd: "KernelDomain", max_wr: int, max_sge: int) -> None:
-        device = pd.device
-        most_sges = min(device.attr.max_srq_sge, lib.KERNEL_MAX_SGE)
-        check_range("max_wr", max_wr, 1, device.attr.max_srq_wr, device.name)
-        check_range("max_sge", max_sge, 1, most_sges, device.name)
+    def __init__(self, domain: Handle, max_wr: int, max_sge: int) -> None:
+        context = domain.context
+        most_sges = min(context.attr.max_srq_sge, lib.KERNEL_MAX_SGE)
+        check_range("max_wr", max_wr, 1, context.attr.max_srq_wr, context.name)
+        check_range("max_sge", max_sge, 1, most_sges, context.name)
         self._size = max_wr
         attr = ffi.new("struct ibv_srq_init_attr *", {"attr": [max_wr, max_sge]})
-        with pd.handle as domain:
-            if not (srq := device.verbs.ibv_create_srq(domain, attr)):
-                raise pinning_failure(f"create a shared receive queue on {device.name}")
-            destroy = device.verbs.ibv_destroy_srq
-            fields = {"context": device.context, "srq": srq, "max_recv_sge": max_sge}
+        with domain as pd:
+            if not (srq := context.verbs.ibv_create_srq(pd, attr)):
+                raise pinning_failure(f"create a shared receive queue on {context.name}")
+            destroy = context.verbs.ibv_destroy_srq
+            fields = {"context": context.pointer, "srq": srq, "max_recv_sge": max_sge}
             self._attach(
-                Handle(device, "shared receive queue", srq, destroy, (pd.handle,)),
+                Handle(context, "shared receive queue", srq, destroy, (domain,)),
                 ffi.new("struct kernel_queue *", fields),
             )
 
     def arm_limit(self, limit: int) -> None:
-        device = self.handle.device
-        check_range("the limit", limit, 0, self._size, device.name)
+        context = self.handle.context
+        check_range("the limit", limit, 0, self._size, context.name)
         attr = ffi.new("struct ibv_srq_attr *", {"srq_limit": limit})
         with self.handle as srq:
-            if code := device.verbs.ibv_modify_srq(srq, attr, lib.IBV_SRQ_LIMIT):
+            if code := context.verbs.ibv_modify_srq(srq, attr, lib.IBV_SRQ_LIMIT):
                 raise failure("set the limit of a shared receive queue", code)
 
 
 class KernelQueuePair(_Receiver, QueuePair):
     """librdmacm never sees it: the id takes it through its states, as it would a foreign QP."""
 
-    pd: "KernelDomain"
-
-    def __init__(self, pd: "KernelDomain", init: QpInit) -> None:
-        device = pd.device
-        _check(device, init)
+    def __init__(self, pd: ProtectionDomain, domain: Handle, init: QpInit) -> None:
+        context = domain.context
+        _check(context, init)
         self.pd, self.init = pd, init
         self.port_num = 1
         self.connecting: threading.Event | None = None
@@ -156,37 +154,39 @@ class KernelQueuePair(_Receiver, QueuePair):
         self._failure = ""
         self._groups: set[AhAttr] = set()
         self._datagrams = init.qp_type == QpType.UD
-        self._opcodes = _opcodes(device.capabilities, init.qp_type)
-        queues = [_ours(device, queue) for queue in (init.send_cq, init.recv_cq, init.srq) if queue]
+        self._opcodes = sum(1 << it for it in allowed_opcodes(context.capabilities, init.qp_type))
+        queues = [
+            _ours(context, queue) for queue in (init.send_cq, init.recv_cq, init.srq) if queue
+        ]
         native = ffi.new("struct kernel_queue *")
         with ExitStack() as stack:
-            pointers = [stack.enter_context(handle) for handle in (pd.handle, *queues)]
-            native.qp, capacity = _create_qp(device, init, *pointers)
+            pointers = [stack.enter_context(handle) for handle in (domain, *queues)]
+            native.qp, capacity = _create_qp(context, init, *pointers)
             self.qp_num = native.qp.qp_num
-            destroy = functools.partial(_destroy_qp, device.verbs, self._groups)
-            parents = [pd.handle, *queues]
-            self._attach(Handle(device, "queue pair", native.qp, destroy, parents), native)
+            destroy = functools.partial(_destroy_qp, context.verbs, self._groups)
+            parents = [domain, *queues]
+            self._attach(Handle(context, "queue pair", native.qp, destroy, parents), native)
         try:
             self._describe(capacity)
             self._open_ledgers(capacity)
             if init.max_inline_data > native.device_inline and not self._datagrams:
-                self._add_ring(pd, self._most_held(init.max_send_wr, capacity.max_send_wr) + 1)
+                self._add_ring(domain, self._most_held(init.max_send_wr, capacity.max_send_wr) + 1)
         except BaseException:
             self.close()
             raise
-        device.queue_pairs[self.qp_num] = self
+        context.queue_pairs[self.qp_num] = self
 
     def _describe(self, capacity: Any) -> None:
-        device, native, init = self.handle.device, self._native, self.init
-        native.verbs, native.context = device.verbs, device.context
-        native.datagrams, native.iwarp = self._datagrams, device.iwarp
-        native.flushes_itself = device.provider.flushes_itself
-        native.frees_early = device.provider.emulated
-        native.lends_unsignaled = device.provider.lends_unsignaled
+        context, native, init = self.handle.context, self._native, self.init
+        native.verbs, native.context = context.verbs, context.pointer
+        native.datagrams, native.iwarp = self._datagrams, context.iwarp
+        native.flushes_itself = context.provider.flushes_itself
+        native.frees_early = context.provider.emulated
+        native.lends_unsignaled = context.provider.lends_unsignaled
         native.opcodes = self._opcodes
         native.max_send_sge, native.max_recv_sge = init.max_send_sge, init.max_recv_sge
-        native.max_read_sge = min(init.max_send_sge, device.capabilities.max_read_sge)
-        native.device_inline = min(capacity.max_inline_data, device.provider.max_inline)
+        native.max_read_sge = min(init.max_send_sge, context.capabilities.max_read_sge)
+        native.device_inline = min(capacity.max_inline_data, context.provider.max_inline)
         native.slot_size = init.max_inline_data
 
     def _most_held(self, asked: int, reported: int) -> int:
@@ -216,9 +216,9 @@ class KernelQueuePair(_Receiver, QueuePair):
         if result := lib.kernel_queue_open_ledgers(native):
             raise failure("create a queue pair", result)
 
-    def _add_ring(self, pd: "KernelDomain", slots: int) -> None:
+    def _add_ring(self, domain: Handle, slots: int) -> None:
         ring = own_pages(slots * self.init.max_inline_data)
-        region, self._native.ring_lkey, _ = pd.pin(ring, 0)
+        region, self._native.ring_lkey, _ = pin(domain, ring, 0)
         self._native.ring, self._native.slots = ffi.cast("char *", address_of(ring)), slots
         self.handle.adopt(region)
 
@@ -230,7 +230,7 @@ class KernelQueuePair(_Receiver, QueuePair):
                 self.connecting.wait()
             if self._native.phase == lib.KERNEL_FAILED:
                 return QpState.ERR
-            if code := self.handle.device.verbs.ibv_query_qp(qp, attr, _STATE, init):
+            if code := self.handle.context.verbs.ibv_query_qp(qp, attr, _STATE, init):
                 raise failure("query the queue pair", code)
         return QpState(attr.qp_state)
 
@@ -269,7 +269,7 @@ class KernelQueuePair(_Receiver, QueuePair):
     def _destination(self, destination: Destination | None) -> tuple[int, int, int]:
         if destination is None:
             raise InvalidArgument("a datagram needs a destination")
-        ah = _ours(self.handle.device, destination.ah)
+        ah = _ours(self.handle.context, destination.ah)
         if ah.closed:
             raise ah.unusable()
         return int(ffi.cast("uintptr_t", ah.pointer)), destination.qp_num, destination.qkey
@@ -306,7 +306,8 @@ class KernelQueuePair(_Receiver, QueuePair):
         wr_id: int,
         signaled: bool,
     ) -> None:
-        with self.pd.binding(window, region) as (mw, rkey, mr):
+        assert isinstance(window, KernelWindow)
+        with window.binding(region) as (mw, rkey, mr):
             while result := lib.kernel_post_bind(
                 self._native, mw, rkey, mr, address, length, access, wr_id, signaled
             ):
@@ -330,7 +331,7 @@ class KernelQueuePair(_Receiver, QueuePair):
             mask &= ~_ONLY_RELIABLE
         with self.handle as qp:
             for _ in range(_MODIFY_ATTEMPTS):
-                code = self.handle.device.verbs.ibv_modify_qp(qp, attr, mask)
+                code = self.handle.context.verbs.ibv_modify_qp(qp, attr, mask)
                 if code != errno.ETIMEDOUT:
                     break
         if code:
@@ -367,7 +368,7 @@ class KernelQueuePair(_Receiver, QueuePair):
 
     def query_ece(self) -> Ece | None:
         """The options that the QP offers, or has agreed to. Most devices have none."""
-        verbs, native = self.handle.device.verbs, ffi.new("struct ibv_ece *")
+        verbs, native = self.handle.context.verbs, ffi.new("struct ibv_ece *")
         with self.handle as qp:
             if not verbs.ibv_query_ece or verbs.ibv_query_ece(qp, native) or not native.vendor_id:
                 return None
@@ -379,14 +380,14 @@ class KernelQueuePair(_Receiver, QueuePair):
             options = theirs.options if theirs and theirs.vendor_id == ours.vendor_id else 0
             native = ffi.new("struct ibv_ece *", [ours.vendor_id, options])
             with self.handle as qp:
-                code = self.handle.device.verbs.ibv_set_ece(qp, native)
+                code = self.handle.context.verbs.ibv_set_ece(qp, native)
             # mlx5 answers the query even if its firmware lacks ECE.
             if code and code != errno.EOPNOTSUPP:
                 raise failure("set the queue pair's ECE options", code)
 
     def attach(self, group: AhAttr) -> None:
         with self.handle as qp:
-            if code := self.handle.device.verbs.ibv_attach_mcast(qp, *_multicast(group)):
+            if code := self.handle.context.verbs.ibv_attach_mcast(qp, *_multicast(group)):
                 raise failure("attach the queue pair to the group", code)
             self._groups.add(group)
 
@@ -394,7 +395,7 @@ class KernelQueuePair(_Receiver, QueuePair):
         with self.handle as qp:
             if group in self._groups:
                 self._groups.remove(group)
-                self.handle.device.verbs.ibv_detach_mcast(qp, *_multicast(group))
+                self.handle.context.verbs.ibv_detach_mcast(qp, *_multicast(group))
 
 
 def _multicast(group: AhAttr) -> tuple[Any, int]:
@@ -407,14 +408,16 @@ def _destroy_qp(verbs: Any, groups: Iterable[AhAttr], qp: Any) -> int:
     return int(verbs.ibv_destroy_qp(qp))
 
 
-def _ours(device: "KernelDevice", thing: object) -> Handle:
-    if not isinstance(thing, Owner) or thing.handle.device is not device:
-        raise InvalidArgument(f"the {type(thing).__name__} does not belong to device {device.name}")
+def _ours(context: Context, thing: object) -> Handle:
+    if not isinstance(thing, Owner) or thing.handle.context is not context:
+        raise InvalidArgument(
+            f"the {type(thing).__name__} does not belong to device {context.name}"
+        )
     return thing.handle
 
 
-def _check(device: "KernelDevice", init: QpInit) -> None:
-    limits, name = device.capabilities, device.name
+def _check(context: Context, init: QpInit) -> None:
+    limits, name = context.capabilities, context.name
     if init.qp_type == QpType.UD:
         limits.require("datagrams", name)
     elif init.qp_type == QpType.UC:
@@ -429,30 +432,14 @@ def _check(device: "KernelDevice", init: QpInit) -> None:
 
 
 def _create_qp(
-    device: "KernelDevice", init: QpInit, pd: Any, send_cq: Any, recv_cq: Any, srq: Any = ffi.NULL
+    context: Context, init: QpInit, pd: Any, send_cq: Any, recv_cq: Any, srq: Any = ffi.NULL
 ) -> tuple[Any, Any]:
     """The QP and its real capacities. Inline room widens each entry, so a deep queue gets less."""
-    wanted = min(init.max_inline_data, device.provider.max_inline)
+    wanted = min(init.max_inline_data, context.provider.max_inline)
     depths = [max(number, 1) for number in init[3:7]]
     for inline in wanted, *(size for size in _SMALLER_INLINE_SIZES if size < wanted):
         fields = [ffi.NULL, send_cq, recv_cq, srq, [*depths, inline], init.qp_type]
         attr = ffi.new("struct ibv_qp_init_attr *", fields)
-        if qp := device.verbs.ibv_create_qp(pd, attr):
+        if qp := context.verbs.ibv_create_qp(pd, attr):
             return qp, ffi.new("struct ibv_qp_cap *", attr.cap)
-    raise pinning_failure(f"create a queue pair of depth {init.max_send_wr} on {device.name}")
-
-
-def _opcodes(capabilities: Capabilities, qp_type: QpType) -> int:
-    connected, reliable = qp_type != QpType.UD, qp_type == QpType.RC
-    allowed = {
-        Opcode.SEND: True,
-        Opcode.SEND_WITH_IMM: capabilities.immediate_data,
-        Opcode.WRITE: connected and capabilities.write,
-        Opcode.WRITE_WITH_IMM: connected and capabilities.immediate_data,
-        Opcode.LOCAL_INV: connected and capabilities.memory_windows,
-        Opcode.READ: reliable and capabilities.read,
-        Opcode.COMPARE_AND_SWAP: reliable and capabilities.atomics,
-        Opcode.FETCH_AND_ADD: reliable and capabilities.atomics,
-        Opcode.SEND_WITH_INV: reliable and capabilities.send_with_invalidate,
-    }
-    return sum(1 << opcode for opcode, present in allowed.items() if present)
+    raise pinning_failure(f"create a queue pair of depth {init.max_send_wr} on {context.name}")

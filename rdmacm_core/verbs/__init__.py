@@ -1,34 +1,29 @@
 """Domains, regions, queue pairs and completions, the same on every backend."""
 
+from rdmacm_core.verbs.async_events import AsyncEvent, AsyncEventQueue, AsyncEventType
 from rdmacm_core.verbs.buffers import BufferLike, as_bytes
 from rdmacm_core.verbs.capabilities import Capabilities
-from rdmacm_core.verbs.events import AsyncEvent, AsyncEventQueue, AsyncEventType
 from rdmacm_core.verbs.interfaces import (
-    AddressHandle,
-    CompletionQueue,
     Device,
     MemoryRegion,
     MemoryWindow,
     ProtectionDomain,
     QueuePair,
-    SharedReceiveQueue,
 )
+from rdmacm_core.verbs.queues import AddressHandle, CompletionQueue, SharedReceiveQueue
+from rdmacm_core.verbs.requests import Destination, QpInit, SendRequest, SolicitedRequest
 from rdmacm_core.verbs.values import (
     GRH_SIZE,
     Access,
     AhAttr,
     Completion,
-    Destination,
     Opcode,
     QpAttr,
     QpAttrMask,
-    QpInit,
     QpState,
     QpType,
     RecvRequest,
-    SendRequest,
     Sge,
-    SolicitedRequest,
     WcOpcode,
     WcStatus,
 )

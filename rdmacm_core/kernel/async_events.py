@@ -7,17 +7,14 @@ read, and nothing else reports a completion queue that has overflowed.
 import errno
 import logging
 import os
-import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from rdmacm_core.kernel._native import ffi
-from rdmacm_core.kernel.handles import Owner
+from rdmacm_core.kernel.context import Context
 from rdmacm_core.runtime.service import service
 from rdmacm_core.verbs import AsyncEvent
 from rdmacm_core.verbs import AsyncEventType as Type
-
-if TYPE_CHECKING:
-    from rdmacm_core.kernel.device import KernelDevice
 
 log = logging.getLogger("rdmacm.kernel")
 
@@ -37,39 +34,34 @@ _QP_FAILURES = {
 class DeviceEvents:
     """Reads them on the service thread while the device is in use."""
 
-    def __init__(self, device: "KernelDevice") -> None:
-        self._device = device
-        self._objects = weakref.WeakValueDictionary[int, Owner]()
+    def __init__(self, context: Context, report: Callable[[AsyncEvent], None]) -> None:
+        self._context, self._report = context, report
         self._reading = False
 
-    def know(self, thing: Owner) -> None:
-        """Let events name a queue pair, a completion queue or a shared receive queue."""
-        self._objects[_address(thing.handle.pointer)] = thing
-
     def start(self) -> None:
-        os.set_blocking(self._device.context.async_fd, False)
-        service.add_reader(self._device.context.async_fd, self._drain)
+        os.set_blocking(self._context.pointer.async_fd, False)
+        service.add_reader(self._context.pointer.async_fd, self._drain)
         self._reading = True
 
     def stop(self) -> None:
         if self._reading:
             self._reading = False
-            service.remove_reader(self._device.context.async_fd)
+            service.remove_reader(self._context.pointer.async_fd)
 
     def _drain(self) -> None:
-        device, native = self._device, ffi.new("struct ibv_async_event *")
+        context, native = self._context, ffi.new("struct ibv_async_event *")
         for _ in range(_EVENTS_PER_TURN):
-            if device.verbs.ibv_get_async_event(device.context, native):
+            if context.verbs.ibv_get_async_event(context.pointer, native):
                 if ffi.errno not in (errno.EAGAIN, errno.EINTR):
                     self.stop()  # The device is gone, and its descriptor stays readable.
                 return
             try:
                 event = self._copy(native)
             finally:
-                device.verbs.ibv_ack_async_event(native)  # Destroying its object waits for this.
+                context.verbs.ibv_ack_async_event(native)  # Destroying its object waits for this.
             if event:
                 self._act_on(event)
-                device.report_event(event)
+                self._report(event)
 
     def _copy(self, native: Any) -> AsyncEvent | None:
         if (type := _TYPES.get(native.event_type)) is None:
@@ -78,25 +70,21 @@ class DeviceEvents:
             return AsyncEvent(type)
         if type in _OF_A_PORT:
             return AsyncEvent(type, port=native.element.port_num)
-        source = self._objects.get(_address(native.element.qp))
+        source = self._context.queue_at(native.element.qp)
         return AsyncEvent(type, source) if source and not source.handle.closed else None
 
     def _act_on(self, event: AsyncEvent) -> None:
-        device, (type, source, port) = self._device, event
+        context, (type, source, port) = self._context, event
         if type is Type.PORT_ERR:
-            log.warning("%s port %d has gone down", device.name, port)
+            log.warning("%s port %d has gone down", context.name, port)
         elif type in _QP_FAILURES:
-            if qp := device.queue_pairs.get(getattr(source, "qp_num", -1)):
+            if qp := context.queue_pairs.get(getattr(source, "qp_num", -1)):
                 qp.fail(_QP_FAILURES[type])
         elif type in (Type.CQ_ERR, Type.SRQ_ERR, Type.DEVICE_FATAL):
             why = {
                 Type.CQ_ERR: "its completion queue overflowed; make that deeper",
                 Type.SRQ_ERR: "its shared receive queue failed",
-            }.get(type, f"device {device.name} had a fatal error")
-            for qp in list(device.queue_pairs.values()):
+            }.get(type, f"device {context.name} had a fatal error")
+            for qp in list(context.queue_pairs.values()):
                 if source is None or source in (qp.init.send_cq, qp.init.recv_cq, qp.init.srq):
                     qp.fail(why, completions_lost=True)
-
-
-def _address(pointer: Any) -> int:
-    return int(ffi.cast("uintptr_t", pointer))
