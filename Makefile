@@ -56,7 +56,7 @@ docs: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint $(VENV)/.extra-docs
 lint: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(NATIVE)) fuzz/*.c tests/messaging/*.[ch] tests/kernel/standin/*.[ch]
+	@$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(NATIVE)) $(shell find fuzz tests -name '*.[ch]')
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
