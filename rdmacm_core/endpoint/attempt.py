@@ -11,6 +11,7 @@ from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import new_id
 from rdmacm_core.endpoint.greeting import (
+    PROVEN,
     BadGreeting,
     Greeting,
     Kind,
@@ -138,7 +139,7 @@ class Attempt:
         self._finish_step("create_qp")
         if self._framed:
             offer = self.rail.greeting(kind) if self.rail else Greeting(kind)
-            features |= offer.features
+            features |= offer.features | PROVEN * bool(key)
             offer = offer._replace(private_data=data, nonce=nonce, number=number, features=features)
             self._exchange = Exchange(offer, key)
             data = self._exchange.sent

@@ -31,8 +31,16 @@ class BadProof(Exception):
     """The peer has not shown that it holds the key."""
 
 
+@functools.lru_cache(maxsize=32)
+def _keyed(key: bytes) -> hmac.HMAC:
+    """OpenSSL takes longer to set an HMAC up than a secret may add to connecting."""
+    return hmac.new(key, b"rdmacm 2 ", "sha256")
+
+
 def _mac(key: bytes, label: bytes, data: bytes) -> bytes:
-    return hmac.digest(key, b"rdmacm 2 " + label + b"\0" + data, "sha256")
+    mac = _keyed(key).copy()
+    mac.update(label + b"\0" + data)
+    return mac.digest()
 
 
 class Exchange:
@@ -44,15 +52,12 @@ class Exchange:
     """What the client's COMMIT carries, once that is known."""
 
     def __init__(self, request: Greeting, key: bytes = b"") -> None:
+        """A request with a key must have the feature PROVEN."""
+        self.request, self.sent, self._key = request, request.encode(), key
         self.proven = bool(key)
-        self._key = key
         if key:
-            request = request._replace(features=request.features | PROVEN, proof=b"")
-            covered = request.encode()
-            proof = _mac(key, b"request", covered)[:REQUEST_PROOF_SIZE]
-            self.request, self.sent = request._replace(proof=proof), covered + proof
-        else:
-            self.request, self.sent = request, request.encode()
+            covered = self.sent.removesuffix(request.proof)
+            self.sent = covered + _mac(key, b"request", covered)[:REQUEST_PROOF_SIZE]
 
     @functools.cached_property
     def next_key(self) -> bytes:
@@ -66,7 +71,7 @@ class Exchange:
         """The exchange under the key that proves a request, if one of these does."""
         for key in keys:
             exchange = cls(request, key)
-            if hmac.compare_digest(exchange.request.proof, request.proof):
+            if hmac.compare_digest(exchange.sent[-REQUEST_PROOF_SIZE:], request.proof):
                 return exchange
         return None
 
@@ -96,15 +101,14 @@ class Exchange:
         if not self.proven:
             self.commit = os.urandom(PROOF_SIZE)
         elif reply.kind in _PROVEN_REPLIES:
-            if not hmac.compare_digest(
-                self._prove(reply._replace(proof=b"").encode()), reply.proof
-            ):
+            covered = reply.encode().removesuffix(reply.proof)
+            if not hmac.compare_digest(self._prove(covered), reply.proof):
                 raise BadProof
             self.reply = self._masked(reply)
         return self.reply
 
     def _prove(self, reply: bytes) -> bytes:
-        proofs = _mac(self.next_key, b"reply", reply)
+        proofs = _mac(self._key, b"reply", self.sent + reply)
         self.commit = proofs[PROOF_SIZE:]
         return proofs[:PROOF_SIZE]
 

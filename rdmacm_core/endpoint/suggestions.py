@@ -131,12 +131,10 @@ def _better_than(config: EndpointConfig, request: CmId, adapters: list[Nic]) -> 
 
 
 def outranks(config: EndpointConfig, nic: Nic, used: CmId, adapters: Sequence[Nic]) -> bool:
-    """Whether an adapter is of an earlier fabric than the one in use, or of that one and faster."""
+    """Whether an adapter is better than the path in use. Against another, it has to be faster."""
     order = [(fabric.plugin.name, fabric.spec.name) for fabric in fabrics_for(config)]
     ours, theirs = (nic.address.transport, nic.backend), (used.transport, used.backend)
-    if ours != theirs:
-        return next(fabric for fabric in order if fabric in (ours, theirs)) == ours
-    rates = [
-        it.rate for it in adapters if used.device and it.device == used.device.name and it.rate
-    ]
-    return bool(nic.rate and rates and nic.rate > max(rates))
+    if next(fabric for fabric in order if fabric in (ours, theirs)) != ours:
+        return False
+    rates = [it.rate or 0 for it in adapters if used.device and it.device == used.device.name]
+    return used.backend != "kernel" or 0 < max(rates, default=0) < (nic.rate or 0)

@@ -33,7 +33,7 @@ def reply(key, asked, data=b"", kind=ACCEPT):
     nonce = os.urandom(16)
     next_key = mac(key, "exchange", asked + nonce)
     covered = head(kind, 3 | PROVEN, len(data)) + nonce + masked(next_key, data)
-    return covered + mac(next_key, "reply", covered)[:16]
+    return covered + mac(key, "reply", asked + covered)[:16]
 
 
 class Opened:
@@ -44,7 +44,7 @@ class Opened:
         end = 32 + length + 12 * bool(answer[4] & PROBE_TARGET)
         self.kind = answer[3] & 15
         self.next_key = mac(key, "exchange", asked + answer[16:32])
-        proofs = mac(self.next_key, "reply", answer[:end])
+        proofs = mac(key, "reply", asked + answer[:end])
         assert answer[end : end + 16] == proofs[:16]
         self.proof, self.commit = proofs[:16], proofs[16:]
         self.data = masked(self.next_key, answer[32 : 32 + length])

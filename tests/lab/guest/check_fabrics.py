@@ -3,6 +3,8 @@
 import asyncio
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -10,10 +12,13 @@ import rdmacm_core as rdma
 from rdmacm_core import CmId, EventChannel, EventType, aio
 from rdmacm_core.transport import interface_addresses
 from rdmacm_core.verbs import Opcode, QpInit, QpState, RecvRequest, SendRequest, WcStatus
+from tests.endpoint import proving
+from tests.endpoint.scripted import COMMIT, frame
 from tests.lab.guest.support import PATIENCE, assert_carries, connect_to
 from tests.lab.harness import IWARP, ROCE
 
 NO_DEVICE = "203.0.113.2"
+SECRET = b"what both ends know, and nobody else"
 
 
 def fabric_of(connection):
@@ -45,15 +50,59 @@ def test_one_listener_from_one_config_file_serves_both_devices(own, tmp_path):
 
 def test_a_wildcard_listener_serves_each_device_and_soft_iwarp_on_one_port(own):
     listener = own(rdma.listen("rdma://0.0.0.0:0"))
-    for host, expected in [
-        (ROCE.guest, ("roce", "kernel")),
-        (IWARP.guest, ("iwarp", "kernel")),
-        (NO_DEVICE, ("iwarp", "soft")),
-        ("127.0.0.1", ("iwarp", "soft")),
+    for scheme, host, expected in [
+        ("rdma", ROCE.guest, ("roce", "kernel")),
+        ("rdma", IWARP.guest, ("iwarp", "kernel")),
+        ("iwarp", NO_DEVICE, ("iwarp", "soft")),
+        ("iwarp", "127.0.0.1", ("iwarp", "soft")),
     ]:
-        client, server = map(own, connect_to(listener, f"rdma://{host}:{listener.port}"))
+        client, server = map(own, connect_to(listener, f"{scheme}://{host}:{listener.port}"))
         assert (fabric_of(server)[:2], server.local_address.host) == (expected, host)
         assert_carries(client, server)
+
+
+@pytest.mark.parametrize("secret", [None, SECRET])
+@pytest.mark.parametrize(("transports", "link"), [(None, ROCE), (["iwarp"], IWARP)])
+def test_an_address_with_no_device_leads_to_one(own, transports, link, secret):
+    settings = {"transports": transports, "secret": secret}
+    listener = own(rdma.listen("rdma://0.0.0.0:0", private_data=b"answer", **settings))
+    url = f"rdma://{NO_DEVICE}:{listener.port}"
+    client, server = map(own, connect_to(listener, url, **settings))
+    assert fabric_of(client) == fabric_of(server) == (link.transport, "kernel", link.device)
+    assert (client.private_data, listener.stats.accepted) == (b"answer", 1)
+    assert_carries(client, server)
+    copy, region = bytearray(4), server.register(b"read", "r")
+    client.read(client.register(copy), server.export(region), PATIENCE)
+    assert copy == b"read"
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own_pd", "domain"])
+def test_only_the_secret_gets_a_connection(link, own, shared):
+    settings = {"secret": SECRET, "domain": own(rdma.Domain()) if shared else None}
+    listener = own(rdma.listen(f"{link.transport}://{link.guest}:0", **settings))
+    address = listener.addresses[0]
+    for secret, cause in (None, "the client none"), (SECRET[::-1], "different secrets"):
+        with pytest.raises(rdma.Unauthorized, match=cause):
+            rdma.connect(address, secret=secret, timeout=PATIENCE)
+    assert_carries(*map(own, connect_to(listener, address, **settings)))
+    assert (listener.stats.unauthorized, listener.stats.accepted) == (2, 1)
+
+
+def test_a_recorded_handshake_gets_no_connection(link, own):
+    listener = own(rdma.listen(f"{link.transport}://{link.guest}:0", secret=SECRET))
+    asked = proving.request(SECRET)
+    dial = partial(rdma.connect, listener.addresses[0], framing="raw", timeout=PATIENCE)
+    with ThreadPoolExecutor(1) as pool:
+        accepting = pool.submit(lambda: listener.get_request(PATIENCE).accept())
+        peer = dial(private_data=asked)
+        reflected = proving.Opened(SECRET, asked, peer.private_data).proof
+        peer.send(frame(COMMIT, reflected))
+        assert isinstance(accepting.exception(), rdma.Unauthorized)
+        peer.abort()
+    for again in asked, asked[:-1] + bytes([asked[-1] ^ 1]), asked[:-8] + bytes(8):
+        with pytest.raises(rdma.Rejected) as caught:
+            dial(private_data=again)
+        assert caught.value.private_data[3] == proving.UNAUTHORIZED
 
 
 def test_a_link_local_address_keeps_its_zone(own):
