@@ -3,7 +3,7 @@
 import errno
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from rdmacm_core.address import Address, source_for
 from rdmacm_core.cm.channel import DirectChannel
@@ -41,12 +41,13 @@ _CHALLENGEABLE = Kind.REQUEST, Kind.KNOCK
 _UNPROVEN = "the listener did not prove that it knows the secret"
 
 
-class Ask(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Ask:
     """What an attempt's request is to say."""
 
     kind: Kind
     data: bytes
-    key: bytes
+    key: bytes = field(repr=False)
     """What it proves, or nothing."""
 
 
@@ -122,7 +123,7 @@ class Attempt:
         self.cm_id.resolve_route(_RESOLVE_TIMEOUT)
 
     def request(self, domain: Domain | None, nonce: bytes, number: int, features: int) -> None:
-        cm_id, (kind, data, key) = self.cm_id, self.ask
+        cm_id, kind, data, key = self.cm_id, self.ask.kind, self.ask.data, self.ask.key
         assert cm_id and cm_id.device
         self._finish_step("resolve_route")
         self.is_routed = True
