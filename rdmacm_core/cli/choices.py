@@ -7,6 +7,7 @@ from rdmacm_core import Address, ConfigError
 from rdmacm_core.cli.options import id_for
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.fabrics import fabrics_for, is_shortcut, local_nics
+from rdmacm_core.endpoint.paths import why_pinned
 from rdmacm_core.transport.registry import Fabric
 
 WORKING = ("chosen", "fallback", "listens")
@@ -57,11 +58,13 @@ def _try_each(
             reason = _probe(fabric, config, address)
         except Exception as error:  # One faulty plugin must not hide the others.
             cause = _own_words(fabric, error)
-            if devices := _may_move_to(fabric, config, address):
-                moves = f"a connection moves to {devices} if the listener is on that fabric too"
-                yield fabric, "if offered", f"{cause}; but {moves}"
-            else:
+            if verdict != "chosen" or not (adapters := _adapters(fabric, config)):
                 yield fabric, "passed over", cause
+            elif pin := why_pinned(config):
+                yield fabric, "passed over", f"{cause}; and {pin}"
+            else:
+                moves = f"a connection moves to {adapters} if the listener is on that fabric too"
+                yield fabric, "if offered", f"{cause}; but {moves}"
             continue
         if is_shortcut(config, fabric):
             yield fabric, "shortcut", "for a listener and a client that are both on this host"
@@ -82,9 +85,9 @@ def _probe(fabric: Fabric, config: EndpointConfig, address: Address) -> str:
         return f"device {id.device.name}, from {id.local_address.host or 'this host'}"
 
 
-def _may_move_to(fabric: Fabric, config: EndpointConfig, address: Address) -> str:
+def _adapters(fabric: Fabric, config: EndpointConfig) -> str:
     """The adapters that a listener's suggestion could lead to, though the address does not."""
-    if address.is_wildcard or fabric.spec.name != "kernel" or config.framing == "raw":
+    if fabric.spec.name != "kernel":
         return ""
     nics = (it for it in local_nics(config, "kernel") if it.address.transport == fabric.plugin.name)
     return ", ".join(dict.fromkeys(nic.device for nic in nics))

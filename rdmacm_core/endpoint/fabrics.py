@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Sequence
 
 from rdmacm_core.address import AddressLike, is_name
 from rdmacm_core.cm.channel import DirectChannel
@@ -57,15 +56,6 @@ def _moment() -> object:
 @functools.lru_cache(maxsize=32)
 def _recent_nics(fabric: Fabric, settings: TransportSettings, moment: object) -> list[Nic]:
     return nics_of(fabric, settings)
-
-
-def backends_by_transport(fabrics: Sequence[Fabric]) -> dict[str, str | None]:
-    """Each transport's backend, or None where an id is to choose between its two."""
-    backends: dict[str, str | None] = {}
-    for fabric in fabrics:
-        name = fabric.plugin.name
-        backends[name] = None if name in backends else fabric.spec.name
-    return backends
 
 
 def new_id(

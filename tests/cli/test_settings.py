@@ -54,6 +54,8 @@ def test_doctor_says_which_adapters_a_listener_could_offer(rdmacm, host):
     choices = json.loads(rdmacm("doctor", "127.0.0.1:7471", "--json").out)["choices"]
     [adapter] = (each for each in choices if each["fabric"] == "kernel roce")
     assert adapter["verdict"] == "if offered" and "moves to mlx5_0" in adapter["reason"]
+    pinned = rdmacm("doctor", "roce://127.0.0.1:7471").out
+    assert "if offered" not in pinned and "pins the path" in " ".join(pinned.split())
 
 
 def test_devices_shows_the_order_and_where_each_adapter_sits(rdmacm, host, monkeypatch):
