@@ -22,7 +22,6 @@ from rdmacm_core.verbs import (
     RecvRequest,
     SendRequest,
     Sge,
-    SolicitedRequest,
     WcOpcode,
     WcStatus,
 )
@@ -144,7 +143,7 @@ class PureQueuePair(QueuePair):
         for request in requests:
             if request.opcode not in allowed_opcodes(device.capabilities, QpType.RC):
                 raise refusal(request.opcode, device.capabilities, QpType.RC, device.name)
-            if isinstance(request, SolicitedRequest):
+            if request.solicited:
                 device.capabilities.require("solicited_events", device.name)
             _check_list(request.sges, self.init.max_send_sge)
             if _length(request.sges) > (limit := device.capabilities.max_transfer_size):
