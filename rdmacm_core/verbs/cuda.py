@@ -56,6 +56,8 @@ class _Driver:
 
 
 _driver = functools.cache(_Driver)
+_latest: "list[weakref.ref[Gpu]]" = []
+os.register_at_fork(after_in_child=_latest.clear)
 
 
 class Gpu:
@@ -69,6 +71,13 @@ class Gpu:
         self._undo = contextlib.ExitStack()
         self._undo.callback(driver.library.cuDevicePrimaryCtxRelease_v2, device)
         weakref.finalize(self, _unless_forked, os.getpid(), self._undo.close).atexit = False
+
+    @functools.cached_property
+    def pci_address(self) -> str:
+        """As sysfs spells it, such as "0000:3b:00.0"."""
+        text = ctypes.create_string_buffer(32)
+        self._driver.call("cuDeviceGetPCIBusId", text, len(text), self._device)
+        return text.value.decode().lower()
 
     def export(self, address: int, length: int) -> int:
         """Return a new dma-buf of the pages that these bytes touch."""
@@ -129,7 +138,15 @@ def gpu_of(address: int) -> Gpu:
             "this is managed memory, which CUDA moves from under an adapter; use an ordinary "
             "allocation on the GPU"
         )
-    return driver.gpus.get(ordinal) or driver.gpus.setdefault(ordinal, Gpu(driver, ordinal))
+    gpu = driver.gpus.get(ordinal) or driver.gpus.setdefault(ordinal, Gpu(driver, ordinal))
+    _latest[:] = [weakref.ref(gpu)]
+    return gpu
+
+
+def latest_gpu_address() -> str | None:
+    """The PCI address of the GPU whose memory was registered last, while any of it still is."""
+    gpu = _latest[0]() if _latest else None
+    return gpu.pci_address if gpu else None
 
 
 def _free(driver: _Driver, context: c_void_p, pointer: c_uint64) -> None:

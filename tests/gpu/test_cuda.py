@@ -101,6 +101,13 @@ def test_a_tensor_is_as_it_was_afterwards(torch):
     assert tensor.resize_(1 << 20)[:1000].sum().item() == 1000
 
 
+def test_the_pci_address_is_the_gpus(torch):
+    memory = export_from_gpu(torch.ones(8, device="cuda"), writable=True)
+    gpu = torch.cuda.get_device_properties(0)
+    expected = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    assert memory.gpu.pci_address == expected
+
+
 def test_managed_memory_is_refused(cuda):
     pointer = c_uint64()
     assert cuda.cuMemAllocManaged(byref(pointer), c_size_t(4096), IS_GLOBAL) == 0

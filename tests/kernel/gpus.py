@@ -61,7 +61,7 @@ def gpu(standin, dmabuf, monkeypatch):
     monkeypatch.setenv("RDMACM_LIBCUDA", str(standin.gpu_file))
     made = Gpu(standin.gpu_file, dmabuf)
     yield made
-    for setting in "export_error", "has_peermem", "is_managed", "writes_ordering":
+    for setting in "export_error", "has_peermem", "is_managed", "writes_ordering", "pci_bus":
         made[setting] = 0
     if made["retained_contexts"]:
         gc.collect()

@@ -10,6 +10,7 @@ import pytest
 from rdmacm_core import Domain, InvalidArgument
 from rdmacm_core.testing.side import READ_WRITE, pattern, rdma, same
 from rdmacm_core.verbs import Access, Opcode
+from rdmacm_core.verbs.cuda import latest_gpu_address
 from rdmacm_core.verbs.device_memory import export_from_gpu
 from tests.kernel.fakes import on
 
@@ -103,6 +104,15 @@ def test_a_witness_lands_earlier_writes_and_shows_nothing(gpu, host, adapter):
     )
     client.successes(2)
     assert (gpu.memory[9:17], landing.view) == (b"\0secret\0", b"\0")
+
+
+def test_the_gpu_in_use_is_known_by_its_pci_address(gpu):
+    gpu["pci_bus"] = 0x3B
+    assert latest_gpu_address() is None
+    with Domain() as domain:
+        domain.register(gpu.array(8))
+        assert latest_gpu_address() == "0000:3b:00.0"
+    assert latest_gpu_address() is None
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ static int count;
 static _Thread_local int depth;
 
 int gpu_retained_contexts, gpu_own_allocations, gpu_exported_bytes;
-int gpu_export_error, gpu_has_peermem, gpu_is_managed, gpu_writes_ordering;
+int gpu_export_error, gpu_has_peermem, gpu_is_managed, gpu_writes_ordering, gpu_pci_bus;
 
 /* Takes a file of that size. */
 uint64_t gpu_allocate(int fd, size_t size)
@@ -133,6 +133,12 @@ int cuDeviceGet(int *device, int ordinal)
 {
     *device = ordinal;
     return 0;
+}
+
+int cuDeviceGetPCIBusId(char *text, int size, int device)
+{
+    snprintf(text, size, "0000:%02X:00.0", gpu_pci_bus);
+    return device == ORDINAL ? 0 : INVALID_VALUE;
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device)
