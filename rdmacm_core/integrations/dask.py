@@ -27,7 +27,7 @@ from distributed.comm.core import (
 from distributed.comm.tcp import BaseTCPBackend
 from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
 from distributed.protocol.utils import host_array
-from distributed.utils import get_ip
+from distributed.utils import ensure_memoryview, get_ip
 
 from rdmacm_core import ConfigError, EndpointConfig, RdmaError, Unauthorized, aio
 from rdmacm_core.transport.units import LONGEST_DURATION
@@ -108,6 +108,8 @@ def _pack(frames: Sequence[Any]) -> tuple[bytearray, list[memoryview]]:
     previous = None
     for frame in frames:
         view = memoryview(frame)
+        if not view.c_contiguous:  # A pickle may hold a buffer in Fortran order, as its raw bytes.
+            view = ensure_memoryview(view)
         owner = view.obj
         if type(owner) is bytes and len(owner) <= _SMALL:
             place = _HEADER

@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -220,3 +221,19 @@ def test_a_timeout_that_means_never_is_taken(key, never):
 
     with dask.config.set({f"distributed.comm.timeouts.{key}": never}):
         assert asyncio.run(exchange()) == "hello"
+
+
+class Columns:
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce_ex__(self, protocol):
+        return Columns, (pickle.PickleBuffer(self.data),)
+
+
+@in_loop
+async def test_a_frame_in_fortran_order_arrives_as_its_raw_bytes():
+    array = np.arange(60_000).reshape(300, 200).T
+    async with pair() as (client, server):
+        await client.write(to_serialize(Columns(array)))
+        assert bytes((await server.read()).data) == array.tobytes("F")
