@@ -187,7 +187,9 @@ class Connector:
         return True
 
     def _retry(self, now: float) -> bool:
-        hopeless = all(isinstance(error, ValueError) for _, error in self._race.causes)
+        # With no cause, no fabric took the address, and a route or a link may yet come up.
+        causes = self._race.causes
+        hopeless = causes and all(isinstance(error, ValueError) for _, error in causes)
         if not self._retries_left or hopeless or now + self._backoff >= self._deadline:
             return False
         log.info("%s; trying again in %g s", self._failure(), self._backoff)
