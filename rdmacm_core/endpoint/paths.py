@@ -12,7 +12,8 @@ from rdmacm_core.endpoint.fabrics import fabrics_for, local_nics
 from rdmacm_core.endpoint.suggestions import Suggestion, decode_suggestions, outranks
 from rdmacm_core.transport.nics import Nic, pair_nics
 from rdmacm_core.transport.registry import Fabric
-from rdmacm_core.transport.topology import process_place
+from rdmacm_core.transport.topology import Place, gpu_place, process_place
+from rdmacm_core.verbs.cuda import latest_gpu_address
 
 MAX_FOLLOWED, MAX_FOLLOWED_ON_A_FABRIC = 6, 3
 
@@ -61,8 +62,14 @@ def paths_to(
     fabrics = {str(fabric): fabric for fabric in fabrics_for(config)}
     return [
         Path(fabrics[f"{nic.backend} {nic.address.transport}"], remote, nic)
-        for nic, remote in pair_nics(local_nics(config, backend), addresses, process_place())
+        for nic, remote in pair_nics(local_nics(config, backend), addresses, _home())
     ]
+
+
+def _home() -> Place:
+    """The GPU whose memory this process has registered last, or else its NUMA node."""
+    gpu = latest_gpu_address()
+    return gpu_place(gpu) if gpu else process_place()
 
 
 def better_paths(config: EndpointConfig, suggested: Sequence[Suggestion], used: CmId) -> list[Path]:

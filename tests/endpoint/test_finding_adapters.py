@@ -16,10 +16,11 @@ from rdmacm_core.endpoint.suggestions import decode_suggestions
 from tests.endpoint import proving
 from tests.endpoint.scripted import PATIENCE, eventually
 from tests.kernel.fakes import host, standin
+from tests.kernel.gpus import dmabuf, gpu
 from tests.support import gpu_node
 from tests.support.fuzzing import parser_settings
 
-__all__ = ["host", "standin"]
+__all__ = ["dmabuf", "gpu", "host", "standin"]
 
 FABRICS = {"transports": ["ib:kernel", "roce:kernel", "iwarp"]}
 SECRET = "s" * 32
@@ -95,6 +96,14 @@ def test_the_nearest_adapter_is_taken(node, ends, subnets):
     gpu_node.build(node, [f"10.1.{index % subnets}.{10 + index}" for index in range(8)])
     client, server = join(ends, listen(ends))
     assert client.device == server.device == "mlx5_4"
+
+
+def test_the_adapter_beside_the_gpu_whose_memory_is_registered_is_taken(node, gpu, ends):
+    gpu_node.build(node, [f"10.1.0.{10 + index}" for index in range(8)])
+    gpu["pci_bus"] = int(gpu_node.gpu_address(1).split(":")[1], 16)
+    domain = ends.stack.enter_context(rdma.Domain())
+    with domain.register(gpu.array(4096), "r"):
+        assert join(ends, listen(ends), domain=domain)[0].device == "mlx5_1"
 
 
 def test_an_adapter_that_was_dialled_gives_way_only_to_a_faster_one(node, ends):
