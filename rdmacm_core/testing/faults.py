@@ -15,6 +15,7 @@ from rdmacm_core.transport import (
     IdOwner,
     NotMine,
     Timer,
+    Transport,
     TransportId,
     service,
 )
@@ -23,12 +24,14 @@ from rdmacm_core.verbs import ProtectionDomain, QpInit, QpState, QueuePair
 
 _SILENCE_LIMIT = 60.0
 """Seconds after which a dropped request is UNREACHABLE, since no wait may last for ever."""
+_faulty: set[Transport] = set()
 
 
 class Faults:
     """While it is entered, faults can be injected into ids and connections that are made in it.
 
     The application keeps its URLs and config: the transport of that name is itself affected.
+    So that `rdma://` does not get round it, shared memory is passed over meanwhile.
     """
 
     def __init__(self, transport: str = "iwarp", backend: str | None = None) -> None:
@@ -70,16 +73,20 @@ class Faults:
         self._delay = 0.0
 
     def __enter__(self) -> Self:
-        if any("create_id" in vars(transport) for transport in self._transports):
+        if _faulty.intersection(self._transports):
             raise InvalidState("another Faults is already active on this transport")
         for transport in self._transports:
             vars(transport)["create_id"] = self._wrapping(transport.create_id)
+        _faulty.update(self._transports)
+        _review_shortcuts()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.restore()
         for transport in self._transports:
             del vars(transport)["create_id"]
+        _faulty.difference_update(self._transports)
+        _review_shortcuts()
 
     def _wrapping(self, make: Callable[[Any], TransportId]) -> Callable[[IdOwner], Any]:
         def wrap(owner: Any) -> object:
@@ -87,6 +94,15 @@ class Faults:
             return make(owner) if isinstance(owner, _FaultyOwner) else _FaultyId(self, owner, make)
 
         return wrap
+
+
+def _review_shortcuts() -> None:
+    """A backend for this host alone is absent while others have faults and it has none."""
+    for fabric in registry.select(None, shortcuts=True):
+        if fabric.spec.same_host:
+            vars(fabric.transport).pop("why_absent", None)
+            if _faulty and fabric.transport not in _faulty:
+                vars(fabric.transport)["why_absent"] = lambda: "another transport has faults"
 
 
 class _FaultyId:

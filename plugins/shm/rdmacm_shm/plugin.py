@@ -24,6 +24,6 @@ def rdmacm_plugin() -> Plugin:
         name="shm",
         contract_version=1,
         settings=ShmConfig,
-        backends=[BackendSpec("soft", _soft)],
+        backends=[BackendSpec("soft", _soft, default_rank=80, same_host=True)],
         parse_address=_parse_path,
     )
