@@ -1,9 +1,9 @@
-"""asyncio streams over rdma:// beside asyncio's own over TCP, in one run.
+"""asyncio streams over RDMA beside asyncio's own over TCP, in one run.
 
 One server process and one client run the same code on both. The two take short turns, and the
 speed-up is the median over pairs of turns, so that a host whose speed drifts treats both alike.
 
-    python bench/streams.py [--rounds 21] [--seconds 0.1] [CASE ...]
+    python bench/streams.py [--transport iwarp] [--rounds 21] [--seconds 0.1] [CASE ...]
 """
 
 import argparse
@@ -39,11 +39,11 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
     writer.close()
 
 
-def serve(pipe: Connection) -> None:
+def serve(pipe: Connection, transport: str) -> None:
     async def both() -> None:
         tcp = await asyncio.start_server(answer, "127.0.0.1", 0)
-        rdma = await aio.start_server(answer, "rdma://127.0.0.1:0")
-        pipe.send((tcp.sockets[0].getsockname()[1], rdma.port))
+        rdma = await aio.start_server(answer, f"{transport}://127.0.0.1:0")
+        pipe.send((tcp.sockets[0].getsockname()[1], str(rdma.addresses[0])))
         await rdma.serve_forever()
 
     asyncio.run(both())
@@ -63,10 +63,10 @@ async def turn(
     return elapsed / writes
 
 
-async def compare(ports: tuple[int, int], name: str, rounds: int, seconds: float) -> None:
+async def compare(places: tuple[int, str], name: str, rounds: int, seconds: float) -> None:
     streams = [
-        await asyncio.open_connection("127.0.0.1", ports[0]),
-        await aio.open_connection(("127.0.0.1", ports[1])),
+        await asyncio.open_connection("127.0.0.1", places[0]),
+        await aio.open_connection(places[1]),
     ]
     for _, writer in streams:
         writer.write(PLAN.pack(*CASES[name]))
@@ -83,18 +83,21 @@ async def compare(ports: tuple[int, int], name: str, rounds: int, seconds: float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--transport", default="iwarp")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a turn")
     options = parser.parse_args()
     ours, theirs = multiprocessing.Pipe()
-    multiprocessing.Process(target=serve, args=(theirs,), daemon=True).start()
+    multiprocessing.Process(target=serve, args=(theirs, options.transport), daemon=True).start()
     theirs.close()
-    ports = ours.recv()
+    places = ours.recv()
     print(
-        "| Streams | TCP, us | `rdma://`, us | Speed-up | Quartiles |", "|---" * 5 + "|", sep="\n"
+        f"| Streams | TCP, us | `{options.transport}://`, us | Speed-up | Quartiles |",
+        "|---" * 5 + "|",
+        sep="\n",
     )
     for name in options.cases:
-        asyncio.run(compare(ports, name, options.rounds, options.seconds))
+        asyncio.run(compare(places, name, options.rounds, options.seconds))
 
 
 if __name__ == "__main__":

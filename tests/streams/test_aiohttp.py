@@ -30,9 +30,9 @@ async def echo_frames(request):
 
 
 @asynccontextmanager
-async def session_for(contexts):
+async def session_for(contexts, *routes):
     app = web.Application(client_max_size=2 * len(BODY))
-    app.add_routes([web.post("/", reverse), web.get("/ws", echo_frames)])
+    app.add_routes([web.post("/", reverse), web.get("/ws", echo_frames), *routes])
     runner = web.AppRunner(app)
     await runner.setup()
     server = await aio.create_server(runner.server, "rdma://127.0.0.1:0", ssl=contexts.server)
@@ -54,6 +54,14 @@ async def test_requests_share_connections_and_run_side_by_side(loop, contexts):
         assert len(set(await asyncio.gather(*(post(BODY[n::2]) for n in range(4))))) == 4
 
 
+async def test_files_are_served_whole(loop, contexts, tmp_path):
+    (tmp_path / "file").write_bytes(BODY[:300_000])
+    async with session_for(contexts, web.static("/files", tmp_path)) as session:
+        for headers, expected in ({}, BODY[:300_000]), ({"Range": "bytes=5-9"}, BODY[5:10]):
+            async with session.get("/files/file", headers=headers) as response:
+                assert await response.read() == expected
+
+
 async def test_a_websocket(loop, contexts):
     async with session_for(contexts) as session, session.ws_connect("/ws") as socket:
         await socket.send_str("hello")
@@ -68,4 +76,4 @@ async def test_the_client_refuses_an_unknown_issuer(loop, tls):
 
 def test_the_example(capsys):
     asyncio.run(example["main"]())
-    assert capsys.readouterr().out == "hello over soft iwarp\n"
+    assert capsys.readouterr().out == "hello over soft shm\n"
