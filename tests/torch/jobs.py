@@ -1,8 +1,10 @@
 """What the ranks do. Each job takes its rank and the group's size, and asserts as it goes."""
 
 import functools
+import json
 import os
 import signal
+import struct
 import threading
 import time
 from datetime import timedelta
@@ -270,14 +272,25 @@ def from_any_rank(rank, size):
 
 def receive_mistakes(rank, size):
     if rank == 1:
-        for count in 3, LARGE, 2:
+        for count in 3, LARGE:
             dist.send(torch.ones(count), 0)
+            dist.send(torch.ones(count, dtype=torch.float16), 0)
+        dist.send(torch.ones(2), 0)
+        dist.send(torch.arange(2.0), 0)
+        dist.send(torch.ones(2), 0)
     elif rank == 0:
         with pytest.raises(dist.DistBackendError, match="waiting for rank 1 with tag 5"):
             dist.irecv(torch.ones(2), 1, tag=5).wait(timedelta(milliseconds=10))
         for count in 3, LARGE:
             with pytest.raises(dist.DistBackendError, match=f"rank 1 sent {count * 4} bytes"):
                 dist.recv(torch.zeros(2), 1)
+            with pytest.raises(dist.DistBackendError, match=r"of float16 .* of bfloat16"):
+                dist.recv(tensor := torch.zeros(count, dtype=torch.bfloat16), 1)
+            assert not tensor.any()
+        dist.recv(tensor := torch.zeros(1).expand(2), 1)
+        assert tensor.eq(1).all()
+        with pytest.raises(dist.DistBackendError, match="expanded tensor cannot hold"):
+            dist.recv(tensor, 1)
         dist.recv(tensor := torch.zeros(2), 1)
         assert tensor.eq(1).all()
 
@@ -406,6 +419,24 @@ def one_differs(rank, size, name, usual, odd):
     return first
 
 
+def one_has_another_dtype(rank, size, names):
+    errors = []
+    for name in names:
+        new = Maker(rank, 4, torch.bfloat16 if rank else torch.float16)
+        group = dist.new_group()
+        with pytest.raises(dist.DistBackendError) as caught:
+            globals()[name](new, rank, size, group=group)
+            dist.barrier(group)  # A rank that only sends hears of it here.
+        errors.append(str(caught.value))
+    return errors
+
+
+def long_lists_differ_at_their_ends(rank, size):
+    inputs = [torch.ones(1)] * 20 + [torch.ones(1, dtype=torch.int32 if rank else torch.float32)]
+    outputs = [[each.clone() for each in inputs] for _ in range(size)]
+    return error_of(lambda: dist.group.WORLD.allgather_coalesced(outputs, inputs).wait())
+
+
 def one_calls_another_collective(rank, size):
     return error_of(dist.barrier if rank else functools.partial(dist.all_reduce, torch.ones(1)))
 
@@ -435,12 +466,81 @@ def destroy_and_start_again(rank, size, path):
         dist.init_process_group("rdmacm", store=store, rank=rank, world_size=size)
 
 
+def join_over_old_cards(rank, size, path):
+    """The store has what a job that died left in it. The ranks then come one by one."""
+    store = dist.FileStore(path, size)
+    with rdmacm_core.listen("rdma://127.0.0.1:0") as closed:
+        card = {"urls": [str(closed.addresses[0])], "number": 1, "secret": "x" * 64}
+    if rank == 0:
+        for each in range(size):
+            store.set(f"0//cpu//rdmacm/{each}", json.dumps(card))
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(0.5 * rank)
+    dist.init_process_group("rdmacm", store=store, rank=rank, world_size=size)
+    dist.all_reduce(tensor := torch.ones(1))
+    assert tensor == size
+    assert not [key for key in store.list_keys() if "rdmacm" in key]
+
+
+def send_and_exit(rank, size, count):
+    """Rank 0 leaves as a worker does whose function returns. Rank 1 is in no hurry."""
+    if rank == 0:
+        for _ in range(3):
+            dist.isend(torch.ones(count), 1)
+        raise SystemExit
+    time.sleep(1)
+    for _ in range(3):
+        dist.recv(tensor := torch.zeros(count), 0)
+        assert tensor.eq(1).all()
+
+
+def destroy_while_the_others_are_paused(rank, size, pids):
+    if rank == 0:
+        for peer, pid in enumerate(pids[1:], 1):
+            os.kill(pid, signal.SIGSTOP)
+            dist.send(torch.ones(1), peer)
+        began = time.monotonic()
+        dist.destroy_process_group()
+        seconds = time.monotonic() - began
+        for pid in pids[1:]:
+            os.kill(pid, signal.SIGCONT)
+        return seconds
+
+
+def one_dies_while_all_is_quiet(rank, size):
+    if rank:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return error_of(dist.recv, torch.ones(1), 1)
+
+
 def joining_fails(rank, size, variables):
     os.environ.update(variables)
     if rank == 0:
         with pytest.raises(Exception) as caught:
             dist.new_group(timeout=timedelta(seconds=0.5))
         return str(caught.value)
+
+
+def a_stranger_calls(rank, size, path):
+    """It knows all that is on rank 1's card but the secret, and claims to be rank 0."""
+    dist.destroy_process_group()
+    store = dist.FileStore(path, size)
+    if rank == 0:
+        card = json.loads(store.get("0//cpu//rdmacm/1"))
+        assert (card["secret"] is None) == ("RDMACM_SECRET" in os.environ)
+        greeting = struct.pack("<QIB", card["number"], 0, 0)
+        with pytest.raises(rdmacm_core.errors.Unauthorized):
+            rdmacm_core.connect(card["urls"][0], secret="x" * 32, private_data=greeting)
+    dist.init_process_group("rdmacm", store=store, rank=rank, world_size=size)
+    dist.all_reduce(tensor := torch.ones(1))
+    assert tensor == size
+
+
+def join_with_a_secret_each(rank, size):
+    os.environ["RDMACM_SECRET"] = str(rank) * 32
+    return error_of(lambda: dist.new_group(timeout=timedelta(seconds=3)))
 
 
 def transports(rank, size):

@@ -1,4 +1,7 @@
-"""Ranks that run the functions of tests/torch/jobs.py. torch loads once, and they fork from it."""
+"""Ranks that run the functions of the modules beside this. torch loads once, and they fork from it.
+
+A job is the name of a function in jobs.py, or one such as "features.profiled".
+"""
 
 import importlib
 import multiprocessing
@@ -6,18 +9,23 @@ import os
 import traceback
 from datetime import timedelta
 
-_JOBS = "tests.torch.jobs"
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([_JOBS])
+_context.set_forkserver_preload(
+    [f"tests.torch.{name}" for name in ("jobs", "features", "reference")]
+)
 
 
 class Ranks:
     def __init__(self, size, folder, timeout=100, **variables):
-        self._pipes, self.processes = [], []
         variables = {"GLOO_SOCKET_IFNAME": "lo", "RDMACM_INTERFACE": "lo", **variables}
-        for rank in range(size):
+        self._size, self._settings = size, (timeout, variables)
+        self.start(folder)
+
+    def start(self, folder):
+        self._pipes, self.processes = [], []
+        for rank in range(self._size):
             ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, size, f"file://{folder}/store", timeout, variables)
+            arguments = (theirs, rank, self._size, f"file://{folder}/store", *self._settings)
             self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self._pipes.append(ours)
@@ -32,7 +40,7 @@ class Ranks:
             for pipe in multiprocessing.connection.wait(waiting):
                 try:
                     failure, results[pipe] = pipe.recv()
-                except EOFError:
+                except (EOFError, ConnectionResetError):
                     failure, results[pipe] = None, "died"
                 if failure:
                     self.close()
@@ -50,8 +58,8 @@ class Ranks:
 
 
 def _serve(pipe, rank, size, store, timeout, variables):
-    os.environ.update(variables)
-    jobs = importlib.import_module(_JOBS)
+    os.environ.update({name: value.format(rank=rank) for name, value in variables.items()})
+    jobs = importlib.import_module("tests.torch.jobs")
     jobs.torch.set_num_threads(1)
     while True:
         job, arguments = pipe.recv()
@@ -59,6 +67,8 @@ def _serve(pipe, rank, size, store, timeout, variables):
             if not jobs.dist.is_initialized():
                 jobs.dist.init_process_group("rdmacm", store, timedelta(seconds=100), size, rank)
                 jobs.dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
-            pipe.send((None, getattr(jobs, job)(rank, size, *arguments)))
+            module, _, name = job.rpartition(".")
+            function = getattr(importlib.import_module(f"tests.torch.{module or 'jobs'}"), name)
+            pipe.send((None, function(rank, size, *arguments)))
         except Exception:
             pipe.send((traceback.format_exc(), None))

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import closing
+from importlib.metadata import version
 
 import pytest
 
@@ -20,12 +21,32 @@ MOVES = [
     *("all_to_all", "all_to_all_single", "all_to_all_uneven"),
 ]
 LARGE = 300_007
+SEEDED = [
+    *REDUCTIONS,
+    *MOVES[:-1],
+    *("reduce_scatter_coalesced", "all_gather_single_coalesced"),
+]
+MIXED = "cpu:rdmacm,cuda:gloo"
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4])
-def ranks(request, tmp_path_factory):
+@pytest.fixture
+def true_backend():
+    if version("torch").startswith("2.13."):
+        pytest.skip("a Python class cannot be a Backend before torch 2.14")
+
+
+@pytest.fixture(scope="module", params=[2, 3, 4], ids="{}ranks".format)
+def shared_ranks(request, tmp_path_factory):
     with closing(Ranks(request.param, tmp_path_factory.mktemp("ranks"))) as started:
         yield started
+
+
+@pytest.fixture
+def ranks(shared_ranks, tmp_path):
+    """Tests share these, unless a failure has ended them."""
+    if not shared_ranks.processes:
+        shared_ranks.start(tmp_path)
+    return shared_ranks
 
 
 @pytest.fixture
@@ -52,16 +73,41 @@ def test_values_are_gloos_for_every_operation(ranks, name):
     ranks.check("compare_operations", name)
 
 
+@pytest.mark.parametrize("name", SEEDED)
+def test_values_are_the_references_for_any_layout_overlap_and_special_value(ranks, name):
+    first, *others = ranks.run("reference.compare", name, 80 if name in REDUCTIONS else 30)
+    assert "died" not in (first, *others)
+    if name.startswith("all_reduce"):
+        assert all(other == first for other in others), "the ranks have different bits"
+
+
 @pytest.mark.parametrize(
     "job",
     [
         *("other_kinds_of_tensor", "mistakes", "overlap", "subgroups"),
         *("tags", "from_any_rank", "receive_mistakes"),
         *("data_parallel", "hook_that_waits_in_a_callback", "dtensor"),
+        *("features.short_forms", "features.uneven_inputs", "features.split"),
     ],
 )
 def test_job(ranks, job):
     ranks.check(job)
+
+
+def test_compiling_profiling_and_checkpoints(new_ranks, tmp_path):
+    ranks = new_ranks(2)
+    ranks.check("features.compiled_data_parallel")
+    ranks.check("features.profiled")
+    ranks.check("features.checkpoints", str(tmp_path / "checkpoint"))
+
+
+def test_as_a_true_backend(true_backend, new_ranks, tmp_path):
+    ranks = new_ranks(3)
+    ranks.check("features.operators")
+    ranks.check("features.mixed_group")
+    for name in SEEDED:
+        assert "died" not in ranks.run("reference.compare", name, 10, MIXED)
+    ranks.check("features.mixed_default_group", str(tmp_path / "mixed"))
 
 
 def test_all_ranks_round_alike(ranks):
@@ -101,6 +147,13 @@ def test_every_rank_names_the_one_with_another_size(new_ranks, name, usual, odd,
     assert all("rank 3" in error and detail in error for error in errors), errors
 
 
+def test_different_dtypes_of_one_width_are_both_named(new_ranks):
+    ranks = new_ranks(2)
+    for errors in ranks.run("one_has_another_dtype", REDUCTIONS + MOVES):
+        assert all(" float16" in error and " bfloat16" in error for error in errors), errors
+    assert all("but rank" in error for error in ranks.run("long_lists_differ_at_their_ends"))
+
+
 def test_different_collectives_are_both_named(new_ranks):
     for error in new_ranks(2).run("one_calls_another_collective"):
         assert "rank 0 called all_reduce (sum) of 1 float32" in error
@@ -110,6 +163,40 @@ def test_different_collectives_are_both_named(new_ranks):
 def test_a_rank_that_stalls_is_named_after_the_timeout(new_ranks):
     error, _ = new_ranks(2, timeout=0.2).run("one_stalls")
     assert "timed out after 0.2 s waiting for rank 1" in error
+
+
+def test_torchs_own_call_sets_the_timeout(new_ranks):
+    error, _ = new_ranks(2).run("features.shortened_timeout")
+    assert "timed out after 0.2 s waiting for rank 1" in error
+
+
+@pytest.mark.parametrize(("name_all", "names"), [(False, "rank 2"), (True, "rank 2, rank 3")])
+def test_a_monitored_barrier_names_who_is_missing(new_ranks, name_all, names):
+    errors = new_ranks(4).run("features.some_miss_a_monitored_barrier", name_all)
+    assert errors[:2] == [f"rdmacm: {names} did not reach monitored_barrier in 3 s"] * 2
+
+
+@pytest.mark.parametrize("transport", ["iwarp", "ib", "roce"])
+def test_a_dead_process_is_noticed_while_nothing_is_sent_to_it(new_ranks, transport):
+    ranks = new_ranks(2, timeout=25, RDMACM_ADDRESS=transport + "://127.0.27.1{rank}")
+    assert "lost rank 1" in ranks.run("one_dies_while_all_is_quiet")[0]
+
+
+@pytest.mark.parametrize("count", [1, 4 << 20])
+def test_a_worker_that_just_exits_delivers_what_it_sent(new_ranks, count):
+    ranks = new_ranks(2, RDMACM_RECEIVE_LIMIT="1MiB", RDMACM_LINGER="60")
+    assert ranks.run("send_and_exit", count) == ["died", None]
+
+
+def test_destroying_waits_for_stalled_ranks_all_at_once(new_ranks):
+    ranks = new_ranks(5, RDMACM_LINGER="2", RDMACM_TRANSPORTS="iwarp")
+    ranks.check("prepare_model")
+    pids = [process.pid for process in ranks.processes]
+    assert 2 <= ranks.run("destroy_while_the_others_are_paused", pids)[0] < 4 * 2
+
+
+def test_ranks_join_over_what_a_dead_job_left_in_the_store(new_ranks, tmp_path):
+    new_ranks(3).check("join_over_old_cards", str(tmp_path / "old"))
 
 
 def test_abort_wakes_everyone(new_ranks):
@@ -134,6 +221,15 @@ def test_a_group_can_be_destroyed_and_made_again_on_one_store(new_ranks, tmp_pat
 )
 def test_joining_fails_with_the_cause(new_ranks, variables, cause):
     assert cause in new_ranks(2).run("joining_fails", variables)[0]
+
+
+@pytest.mark.parametrize("variables", [{}, {"RDMACM_SECRET": "s" * 32}])
+def test_only_those_with_the_secret_join(new_ranks, tmp_path, variables):
+    new_ranks(2, **variables).check("a_stranger_calls", str(tmp_path / "second"))
+
+
+def test_ranks_with_different_secrets_say_so(new_ranks):
+    assert "secret" in new_ranks(2).run("join_with_a_secret_each")[0]
 
 
 def test_settings_come_from_the_variables(new_ranks):

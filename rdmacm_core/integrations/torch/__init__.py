@@ -19,8 +19,14 @@ def register() -> None:
         dist.Backend.register_backend("rdmacm", _create_group, extended_api=True, devices=["cpu"])
 
 
-def _create_group(group: Any, backend_options: object) -> Any:
+def _create_group(options: Any, backend_options: object) -> Any:
+    from rdmacm_core.integrations.torch.backend import RdmaBackend
     from rdmacm_core.integrations.torch.group import RdmaGroup
+    from rdmacm_core.integrations.torch.internals import is_mixed
 
-    world = group.global_ranks_in_group or range(group.group_size)
-    return RdmaGroup(group.store, group.group_rank, world, group.timeout)
+    store, rank, size = options.store, options.group_rank, options.group_size
+    backend = RdmaBackend(
+        store, rank, options.global_ranks_in_group or range(size), options.timeout
+    )
+    # Given a group, torch takes it in place of its own, and makes no other backend.
+    return backend if is_mixed(options) else RdmaGroup(backend, store, rank, size)

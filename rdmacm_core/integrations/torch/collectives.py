@@ -8,8 +8,9 @@ The size chooses the algorithm, so ranks that disagree on it could wait for each
 Hence each algorithm for large tensors begins with the steps of the small one, carrying nothing.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Protocol
 
 from rdmacm_core.integrations.torch.peers import SMALL, Combine, Peers
 
@@ -18,18 +19,54 @@ _ALIGNMENT = 64
 """Shares begin at multiples of this, which no element straddles."""
 
 
+class Total(Protocol):
+    """A reduction under way, which began with this rank's values and leaves its result there."""
+
+    partial: memoryview
+    """What it has come to so far, which may be wider than the values."""
+
+    def add(self, offset: int, values: memoryview) -> None:
+        """Take in a part of another rank's values."""
+
+    def merge(self, offset: int, partial: memoryview) -> None:
+        """Take in a part of another rank's `partial`."""
+
+    def conclude(self) -> None: ...
+
+    def is_ambiguous(self) -> bool:
+        """Whether ranks that each computed the result may have other bits. All answer alike."""
+
+
+Begin = Callable[[memoryview], Total]
+
+
 def barrier(peers: Peers) -> None:
     _recursive_doubling(peers, _NOTHING, None)
 
 
-def all_reduce(peers: Peers, data: memoryview, combine: Combine, root: int | None = None) -> None:
+def monitored_barrier(peers: Peers, name_all: bool) -> None:
+    """All report to rank 0, which so knows who is missing."""
+    if peers.rank:
+        return peers.exchange(0, _NOTHING, _NOTHING)
+    peers.await_all(name_all)
+    everyone = dict.fromkeys(range(peers.size), _NOTHING)
+    all_to_all(peers, {}, everyone)
+    all_to_all(peers, everyone, {})
+
+
+def all_reduce(peers: Peers, data: memoryview, begin: Begin, root: int | None = None) -> None:
     """Every rank ends with the same bits. Given a `root`, the others may end with any."""
     if len(data) <= SMALL:
-        return _recursive_doubling(peers, data, combine)
+        total = begin(data)
+        _recursive_doubling(peers, total.partial, total.merge)
+        total.conclude()
+        if root is None and total.is_ambiguous():
+            _down_the_tree(peers, data, 0)
+        return
     barrier(peers)
     shares = _shares(data, range(peers.size))
     ours = shares[peers.rank]
-    reduce_scatter(peers, shares, ours, combine)
+    reduce_scatter(peers, shares, ours, begin)
     if root is None:
         all_gather(peers, ours, shares)
     else:
@@ -51,10 +88,12 @@ def broadcast(peers: Peers, data: memoryview, root: int) -> None:
 
 
 def reduce_scatter(
-    peers: Peers, inputs: Mapping[int, memoryview], output: memoryview, combine: Combine
+    peers: Peers, inputs: Mapping[int, memoryview], output: memoryview, begin: Begin
 ) -> None:
     """`output` must already hold this rank's own input."""
-    all_to_all(peers, inputs, dict.fromkeys(inputs, output), combine)
+    total = begin(output)
+    all_to_all(peers, inputs, dict.fromkeys(inputs, output), total.add)
+    total.conclude()
 
 
 def all_gather(peers: Peers, ours: memoryview, outputs: Mapping[int, memoryview]) -> None:
@@ -109,7 +148,8 @@ def _recursive_doubling(peers: Peers, data: memoryview, combine: Combine | None)
     """Ranks past the largest power of two hand their data in first, and get the result last."""
     rank, core = peers.rank, 1 << (peers.size.bit_length() - 1)
     if rank >= core:
-        return peers.exchange(rank - core, data, data)
+        peers.exchange(rank - core, data, None)
+        return peers.exchange(rank - core, None, data)
     guest = rank + core
     if guest < peers.size:
         peers.exchange(guest, None, data, combine)

@@ -1,32 +1,36 @@
 """Send and receive with tags, on connections that the collectives do not use.
 
-A tensor travels as an envelope with its tag and size, and then, unless it is small, in segments.
-A peer's connection is read only while some receive could be for it, so a sender that runs ahead
-is held back by `receive_limit`. Tensors that come first with another tag are set aside.
+A tensor travels as an envelope with its tag, size and dtype, and then, unless it is small, in
+segments. A peer's connection is read only while some receive could be for it, so a sender that runs
+ahead is held back by `receive_limit`. Tensors that come first with another tag are set aside.
 
 Each peer has at most one thread that sends and one that reads, which keeps its tensors in order.
 """
 
 import struct
 import threading
+import time
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
 from rdmacm_core import Connection, PeerClosed, RdmaError
-from rdmacm_core.integrations.torch.peers import SMALL, GroupError, explain, segments
-from rdmacm_core.integrations.torch.tensors import Staging, Tensor
+from rdmacm_core.integrations.torch.internals import untraced
+from rdmacm_core.integrations.torch.peers import SMALL, GroupError, as_text, explain, segments
+from rdmacm_core.integrations.torch.tensors import Outputs, Tensor, name_of, read
 from rdmacm_core.integrations.torch.work import Lane, Work
 
-_ENVELOPE = struct.Struct("<qQ")
+_ENVELOPE = struct.Struct("<qQ32p")
 
 
 class _Letter(NamedTuple):
     source: int
     tag: int
+    dtype: str
     data: memoryview
 
 
+@untraced
 class Receive(Work):
     """A posted receive. As with gloo, its time starts to run when somebody waits for it."""
 
@@ -34,12 +38,16 @@ class Receive(Work):
         super().__init__([tensor])
         self.source = source
         self.tag = tag
-        self.staging = Staging()
-        self.data = self.staging.output(tensor)
+        self.dtype = name_of(tensor.dtype)
+        self.written = Outputs([tensor])
+        self.data = self.written.data[0]
         self._mailbox = mailbox
 
     def takes(self, source: int, tag: int) -> bool:
         return tag == self.tag and self.source in (source, None)
+
+    def fits(self, size: int, dtype: str) -> bool:
+        return size == len(self.data) and (dtype == self.dtype or not size)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else self._mailbox.timeout
@@ -71,8 +79,8 @@ class Mailbox:
         self._changed = threading.Condition()
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        work, data = Work([tensor]), Staging().input(tensor)
-        envelope = _ENVELOPE.pack(tag, len(data))
+        work, data = Work([tensor]), read(tensor)
+        envelope = _ENVELOPE.pack(tag, len(data), name_of(tensor.dtype).encode())
         connection = self._connections[peer]
 
         def job() -> None:
@@ -119,9 +127,10 @@ class Mailbox:
         name = "any rank" if receive.source is None else self._names[receive.source]
         receive.finish(f"timed out after {waited:g} s waiting for {name} with tag {receive.tag}")
 
-    def finish_sending(self) -> None:
+    def finish_sending(self, timeout: float | None = None) -> None:
+        began = time.monotonic()
         for sender in self._senders.values():
-            sender.stop()
+            sender.stop(timeout and max(began + timeout - time.monotonic(), 0))
 
     def refuse(self, cause: str) -> None:
         """Fail the receives that are posted, and all later ones."""
@@ -157,12 +166,13 @@ class Mailbox:
 
     def _read_one(self, peer: int) -> None:
         message = self._connections[peer].recv()
-        tag, size = _ENVELOPE.unpack_from(message)
+        tag, size, encoded = _ENVELOPE.unpack_from(message)
+        dtype = as_text(encoded)
         data = memoryview(message)[_ENVELOPE.size :]
         receive = None
         if size > SMALL:
             receive = self._claim(peer, tag)
-            fits = receive is not None and len(receive.data) == size
+            fits = receive is not None and receive.fits(size, dtype)
             try:
                 data = receive.data if receive and fits else memoryview(bytearray(size))
                 for segment in segments(data):
@@ -175,8 +185,8 @@ class Mailbox:
         with self._changed:
             receive = receive or self._claim(peer, tag)
             if receive is None:
-                return self._set_aside.append(_Letter(peer, tag, data))
-        self._deliver(_Letter(peer, tag, data), receive)
+                return self._set_aside.append(_Letter(peer, tag, dtype, data))
+        self._deliver(_Letter(peer, tag, dtype, data), receive)
 
     def _claim(self, peer: int, tag: int) -> Receive | None:
         with self._changed:
@@ -187,15 +197,16 @@ class Mailbox:
 
     def _deliver(self, letter: _Letter, receive: Receive) -> None:
         receive.source = letter.source
-        if len(letter.data) != len(receive.data):
+        if not receive.fits(len(letter.data), letter.dtype):
             return receive.finish(
-                f"{self._names[letter.source]} sent {len(letter.data)} bytes with tag "
-                f"{letter.tag}, but the tensor to receive them has {len(receive.data)}"
+                f"{self._names[letter.source]} sent {len(letter.data)} bytes of {letter.dtype} "
+                f"with tag {letter.tag}, but the tensor to receive them has "
+                f"{len(receive.data)} bytes of {receive.dtype}"
             )
         if letter.data is not receive.data:
             receive.data[:] = letter.data
         try:
-            receive.staging.write_back()
+            receive.written.write_back()
         except RuntimeError as error:
             receive.finish(f"cannot write to the tensor: {error}")
         else:

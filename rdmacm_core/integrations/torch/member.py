@@ -2,18 +2,20 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch.distributed as dist
 
-from rdmacm_core import RdmaError
-from rdmacm_core.integrations.torch import collectives
+from rdmacm_core import Connection, RdmaError
+from rdmacm_core.integrations.torch import collectives, internals
 from rdmacm_core.integrations.torch.mailbox import Mailbox
 from rdmacm_core.integrations.torch.peers import GroupError, Peers
-from rdmacm_core.integrations.torch.rendezvous import connect_ranks
-from rdmacm_core.integrations.torch.tensors import Staging, Tensor
+from rdmacm_core.integrations.torch.rendezvous import connect_ranks, group_config
+from rdmacm_core.integrations.torch.tensors import Tensor
 from rdmacm_core.integrations.torch.work import Lane, Work
 
 
@@ -21,36 +23,37 @@ class Member:
     """After a collective has failed, all later ones fail with the same cause."""
 
     def __init__(self, store: Any, rank: int, names: list[str], timeout: float) -> None:
+        config = group_config(len(names))
         try:
-            self._meshes = connect_ranks(store, rank, names, timeout, count=2)
+            self._meshes = connect_ranks(config, store, rank, names, timeout, count=2)
         except GroupError as error:
             raise dist.DistBackendError(f"rdmacm: {error}") from error
         self.peers = Peers(self._meshes[0], names, rank)
         self._mailbox = Mailbox(self._meshes[1], names, timeout)
-        self._timeout = timeout
+        self.timeout = timeout
+        self._linger = config.linger
         self._name = names[rank]
         self._lane = Lane("rdmacm-torch")
         self._ended: str | None = None
         self._pid = os.getpid()
         atexit.register(self._at_exit)
+        # A `multiprocessing` worker skips `atexit`, and then its connections close by themselves.
+        self._at_worker_exit = Finalize(None, self._finish_sending, exitpriority=0)
         # Past this, no rank needs the store, whose owner may then leave.
-        self.run("joining", lambda _: collectives.barrier(self.peers), [], None).wait()
+        self.run("joining", lambda: collectives.barrier(self.peers), [], None).wait()
 
-    def run(
-        self, call: str, steps: Callable[[Staging], None], result: list[Tensor], options: Any
-    ) -> Work:
+    def run(self, call: str, steps: Callable[[], None], result: list[Tensor], options: Any) -> Work:
         """Take a collective's `steps` in its turn. `options` are torch's, or None to wait."""
         self._check_process()
-        work = Work(result)
+        work = _profiled(Work(result), call)
         own_timeout = options.timeout.total_seconds() if options is not None else 0
 
         def job() -> None:
             failure = self._ended
             try:
                 if failure is None:
-                    self.peers.begin(call, own_timeout if own_timeout > 0 else self._timeout)
-                    steps(staging := Staging())
-                    staging.write_back()
+                    self.peers.begin(call, own_timeout if own_timeout > 0 else self.timeout)
+                    steps()
             except GroupError as error:
                 failure = self._fail(str(error))
             except BaseException as error:
@@ -65,24 +68,24 @@ class Member:
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         self._check_process()
-        return self._mailbox.send(tensor, peer, tag)
+        return _profiled(self._mailbox.send(tensor, peer, tag), "send")
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         self._check_process()
-        return self._mailbox.receive(tensor, source, tag)
+        return _profiled(self._mailbox.receive(tensor, source, tag), "recv")
 
     def set_timeout(self, timeout: float) -> None:
-        self._timeout = self._mailbox.timeout = timeout
+        self.timeout = self._mailbox.timeout = timeout
 
     def leave(self) -> None:
         """Finish the calls that are under way, and close once the peers have what was sent."""
         self._lane.stop()
         self._mailbox.finish_sending()
-        self._end("the group has been destroyed", lambda connection: connection.close())
+        self._end("the group has been destroyed", self._linger)
 
     def abort(self) -> None:
         """Fail the calls that are under way, here and on the ranks that wait for this one."""
-        self._end("the group was aborted", lambda connection: connection.abort())
+        self._end("the group was aborted", None)
 
     def _check_process(self) -> None:
         """A child has none of the threads, so it would wait for them for ever."""
@@ -95,19 +98,41 @@ class Member:
             self.peers.fail(cause)
         return self._ended
 
-    def _end(self, cause: str, close: Callable[[Any], None]) -> None:
+    def _end(self, cause: str, linger: float | None) -> None:
+        """Close the connections, or with no `linger` abort them, and end the threads."""
         self._ended = self._ended or cause
         self._mailbox.refuse(cause)
-        for mesh in self._meshes:
-            for connection in mesh.values():
-                with suppress(RdmaError):  # A peer that lacks something raises for itself.
-                    close(connection)
+        connections = [connection for mesh in self._meshes for connection in mesh.values()]
+        if linger is None:
+            for connection in connections:
+                connection.abort()
+        else:
+            _close_together(connections, linger)
         self._lane.stop()
         self._mailbox.finish_sending()
         self._mailbox.join()
         atexit.unregister(self._at_exit)
+        self._at_worker_exit.cancel()
+
+    def _finish_sending(self) -> None:
+        self._mailbox.finish_sending(self._linger)
 
     def _at_exit(self) -> None:
-        """Waits for no call, but ends the threads: one left inside torch would crash the exit."""
+        """Waits for no collective, but ends the threads: one inside torch would crash the exit."""
         if self._pid == os.getpid():
-            self._end("the program is exiting", lambda connection: connection.close())
+            self._at_worker_exit()
+            self._end("the program is exiting", self._linger)
+
+
+def _close_together(connections: list[Connection], linger: float) -> None:
+    """Their data all moves at once, so they share one `linger`, however many ranks have stalled."""
+    deadline = time.monotonic() + linger
+    for connection in connections:
+        with suppress(RdmaError):  # A peer that lacks something raises for itself.
+            connection.close(max(deadline - time.monotonic(), 0))
+
+
+def _profiled(work: Work, call: str) -> Work:
+    if internals.is_profiling():
+        internals.profile_until(work.get_future(), f"rdmacm:{call.partition(' ')[0]}")
+    return work

@@ -9,6 +9,8 @@ it is shorter than any segment and begins with a number that no header has.
 """
 
 import struct
+import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import zip_longest
@@ -20,13 +22,14 @@ SMALL = 64 << 10
 SEGMENT = 1 << 20
 """The largest message. Two ranks both send one before either receives."""
 
-_HEADER = struct.Struct("<QQ96s")
+_LONGEST_CALL = 96
+_HEADER = struct.Struct(f"<QQ{_LONGEST_CALL}s")
 """The collective's number, the piece's size, and the collective in words."""
 _NOTICE = bytes(8)
 _LONGEST_NOTICE = 1024
 
-Combine = Callable[[memoryview, memoryview], None]
-"""Reduces the second buffer's elements into the first's."""
+Combine = Callable[[int, memoryview], None]
+"""Takes each part of an incoming piece, after the offset that it has in the piece."""
 
 
 class GroupError(RuntimeError):
@@ -68,6 +71,9 @@ class Peers:
         """Start the next collective. All ranks must give the same `call`."""
         self._number += 1
         self._call = call.encode()
+        if len(self._call) > _LONGEST_CALL:
+            ending = b"... (%08x)" % zlib.crc32(self._call)
+            self._call = self._call[: _LONGEST_CALL - len(ending)] + ending
         self._timeout = timeout
 
     def exchange(
@@ -77,19 +83,33 @@ class Peers:
         incoming: memoryview | None,
         combine: Combine | None = None,
     ) -> None:
-        """Send `outgoing`, and fill `incoming` or reduce into it. They may be the same buffer."""
+        """Send `outgoing`, and fill `incoming` or `combine` as much. They may be one buffer."""
         try:
             to_send = () if outgoing is None else self._announce(peer, outgoing)
             to_fill = () if incoming is None else self._expect(peer, incoming, combine)
             if to_send or to_fill:
+                offset = 0
                 for ours, theirs in zip_longest(to_send, to_fill):
                     if ours is not None:
                         self._connections[peer].send(ours, self._timeout)
                     if theirs is not None:
-                        self._receive_segment(peer, theirs, combine)
+                        self._receive_segment(peer, theirs, offset, combine)
+                        offset += len(theirs)
         except RdmaError as error:
             cause = self._last_words(peer) or explain(error, self._names[peer], self._timeout)
             raise cause from error
+
+    def await_all(self, name_all: bool) -> None:
+        """Give the others one timeout between them to send something, and name who has not."""
+        deadline = time.monotonic() + self._timeout
+        absent = [
+            self._names[peer]
+            for peer, connection in sorted(self._connections.items())
+            if not connection.poll(max(deadline - time.monotonic(), 0))
+        ]
+        if absent:
+            names = ", ".join(absent if name_all else absent[:1])
+            raise GroupError(f"{names} did not reach {self._call.decode()} in {self._timeout:g} s")
 
     def fail(self, cause: str) -> None:
         """Tell the other ranks why this one stops, and close without waiting."""
@@ -117,23 +137,25 @@ class Peers:
         if combine is None:
             data[:] = memoryview(message)[_HEADER.size :]
         elif data:
-            combine(data, memoryview(message)[_HEADER.size :])
+            combine(0, memoryview(message)[_HEADER.size :])
         return []
 
-    def _receive_segment(self, peer: int, segment: memoryview, combine: Combine | None) -> None:
+    def _receive_segment(
+        self, peer: int, segment: memoryview, offset: int, combine: Combine | None
+    ) -> None:
         landing = self._scratch[: len(segment)] if combine else segment
         size = self._connections[peer].recv_into(landing, self._timeout)
         if size != len(segment):
             raise self._disagreement(peer, bytearray(landing[:size]), len(segment))
         if combine:
-            combine(segment, landing)
+            combine(offset, landing)
 
     def _disagreement(self, peer: int, message: bytearray, expected: int) -> GroupError:
         if notice := _as_notice(message):
             return notice
         us, them = self._names[self.rank], self._names[peer]
         number, size, padded = _HEADER.unpack_from(message.ljust(_HEADER.size, b"\0"))
-        ours, theirs = self._call.decode(), _as_text(padded.rstrip(b"\0"))
+        ours, theirs = self._call.decode(), as_text(padded.rstrip(b"\0"))
         if number != self._number:
             return GroupError(
                 f"{them} is at collective {number} ({theirs}), and {us} at {self._number} ({ours})"
@@ -154,10 +176,10 @@ class Peers:
 
 def _as_notice(message: bytearray) -> GroupError | None:
     if len(message) <= _LONGEST_NOTICE and message.startswith(_NOTICE):
-        return GroupError(_as_text(message[len(_NOTICE) :]))
+        return GroupError(as_text(message[len(_NOTICE) :]))
     return None
 
 
-def _as_text(data: bytes | bytearray) -> str:
+def as_text(data: bytes | bytearray) -> str:
     text = data.decode(errors="replace")
     return text if text.isprintable() else repr(text)

@@ -1,7 +1,10 @@
 """Connects every rank of a group to every other, through torch's store.
 
-Each rank listens on a free port until the group is whole, and publishes its addresses with a
-secret. It takes only clients that know the secret, and so can read the store.
+Each rank listens on a free port, and publishes a card that says how to reach it. It takes the
+lower ranks' calls, and then calls the higher ranks.
+
+A store outlives a job that torchrun restarts, so a card may be a dead process's. A caller that gets
+nowhere blanks the card, and a rank that is alive writes its own again.
 """
 
 import json
@@ -12,7 +15,6 @@ import struct
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import ifaddr
@@ -21,73 +23,141 @@ import torch.distributed as dist
 import rdmacm_core as rdma
 from rdmacm_core.integrations.torch.peers import SEGMENT, GroupError
 
-_GREETING = struct.Struct("<16sIB")
-"""The listener's secret, the client's rank, and which of the meshes this connection is for."""
+_GREETING = struct.Struct("<QIB")
+"""Which listener is meant, since ports are used again; the caller's rank; and which mesh."""
+_LOOK_INTERVAL = 0.2
+"""The longest time between two looks at a card."""
+_PROBES_PER_SECOND = 16
+"""How many of a group's ranks one of them probes in a second, when all is quiet."""
 
 Mesh = dict[int, rdma.Connection]
 
 
+def group_config(size: int) -> rdma.EndpointConfig:
+    """The settings from the variables, as a group of `size` ranks needs them."""
+    config = rdma.EndpointConfig.from_env()
+    if "keepalive" not in config.model_fields_set:
+        # Soft RoCE finds a dead process only by sending to it. A paused one gets as long as ever.
+        keepalive = min(max(size / _PROBES_PER_SECOND, 1), config.keepalive)
+        patience = config.keepalive + config.keepalive_timeout - keepalive
+        config = config.replace(keepalive=keepalive, keepalive_timeout=patience)
+    return config.replace(framing="message", max_message_size=SEGMENT)
+
+
 def connect_ranks(
-    store: Any, rank: int, names: list[str], timeout: float, count: int
+    config: rdma.EndpointConfig, store: Any, rank: int, names: list[str], timeout: float, count: int
 ) -> list[Mesh]:
     """Return `count` connections to each other rank, as that many tables by rank."""
-    meshes: list[Mesh] = [{} for _ in range(count)]
-    config = rdma.EndpointConfig.from_env().replace(framing="message", max_message_size=SEGMENT)
-    deadline = time.monotonic() + timeout
-    secret = secrets.token_bytes(16)
-    keys = [f"rdmacm/{each}" for each in range(len(names))]
-    with ExitStack() as on_failure, ExitStack() as stack:
-        on_failure.callback(_abort_all, meshes)
-        listener = stack.enter_context(rdma.listen(config.replace(address=_where(config, store))))
-        urls = [str(address) for address in listener.addresses]
-        store.set(keys[rank], json.dumps({"urls": urls, "secret": secret.hex()}))
-        # A group that is made later under the same name must not find it.
-        stack.callback(_unpublish, store, keys[rank])
-        cards = _read_cards(store, keys, names, timeout)
-        _accept_lower_ranks(listener, secret, meshes, names[:rank], deadline)
+    meeting = _Meeting(config, store, rank, names, timeout, count)
+    if len(names) == 1:
+        return meeting.meshes
+    with ExitStack() as on_failure:
+        on_failure.callback(_abort_all, meeting.meshes)
+        meeting.take_lower_ranks()
         for peer in range(rank + 1, len(names)):
-            target = config.replace(address=cards[peer]["urls"])
-            for index, mesh in enumerate(meshes):
-                greeting = _GREETING.pack(bytes.fromhex(cards[peer]["secret"]), rank, index)
-                try:
-                    mesh[peer] = rdma.connect(
-                        target, private_data=greeting, timeout=_left(deadline)
-                    )
-                except rdma.RdmaOSError as error:
-                    raise GroupError(f"cannot connect to {names[peer]}: {error}") from error
+            meeting.call(peer)
         on_failure.pop_all()
-    return meshes
+    with suppress(RuntimeError):  # The store may have died with its rank.
+        store.delete_key(_key(rank))
+    return meeting.meshes
 
 
-def _read_cards(store: Any, keys: list[str], names: list[str], timeout: float) -> list[Any]:
-    try:
-        store.wait(keys, timedelta(seconds=timeout))
-    except RuntimeError as error:
-        absent = [name for name, key in zip(names, keys, strict=True) if not store.check([key])]
-        raise GroupError(f"{', '.join(absent)} did not join in {timeout:g} s") from error
-    return [json.loads(store.get(key)) for key in keys]
+class _Meeting:
+    def __init__(
+        self,
+        config: rdma.EndpointConfig,
+        store: Any,
+        rank: int,
+        names: list[str],
+        timeout: float,
+        count: int,
+    ) -> None:
+        self.meshes: list[Mesh] = [{} for _ in range(count)]
+        self._config = config
+        self._has_secret = bool(config.load_secrets())
+        """The user's secret comes first, since whoever reaches the store can read that."""
+        self._store = store
+        self._rank = rank
+        self._names = names
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+
+    def take_lower_ranks(self) -> None:
+        number, secret = secrets.randbits(64), None if self._has_secret else secrets.token_hex(32)
+        config = self._with(secret, _where(self._config, self._store))
+        awaited = {
+            _GREETING.pack(number, peer, index): (mesh, peer)
+            for peer in range(self._rank)
+            for index, mesh in enumerate(self.meshes)
+        }
+        with rdma.listen(config) as listener:
+            urls = list(map(str, listener.addresses))
+            card = json.dumps({"urls": urls, "number": number, "secret": secret}).encode()
+            self._store.set(_key(self._rank), card)
+            while awaited:
+                if not self._left():
+                    raise self._absent(sorted({peer for _, peer in awaited.values()}))
+                if self._card_of(self._rank) != card:
+                    self._store.set(_key(self._rank), card)
+                with suppress(rdma.Timeout, ConnectionError):  # Its caller will try again, or tell.
+                    request = listener.get_request(min(self._left(), _LOOK_INTERVAL))
+                    if request.private_data in awaited:
+                        mesh, peer = awaited[request.private_data]
+                        mesh[peer] = request.accept()
+                        del awaited[request.private_data]
+                    else:
+                        request.reject(b"not a rank of this group")
+
+    def call(self, peer: int) -> None:
+        failed_card = None
+        while True:
+            card = self._await_card(peer)
+            try:
+                return self._connect(peer, json.loads(card))
+            except rdma.RdmaOSError as error:
+                # A rank that has written the same card again is alive, and at most slow.
+                slow = isinstance(error, rdma.Timeout)
+                if (card == failed_card and not slow) or not self._left():
+                    raise GroupError(f"cannot connect to {self._names[peer]}: {error}") from error
+            failed_card = card
+            self._store.set(_key(peer), b"")
+
+    def _connect(self, peer: int, card: dict[str, Any]) -> None:
+        config = self._with(None if self._has_secret else card["secret"], card["urls"])
+        for index, mesh in enumerate(self.meshes):
+            if peer not in mesh:
+                greeting = _GREETING.pack(card["number"], self._rank, index)
+                timeout = min(max(self._left(), _LOOK_INTERVAL), config.connect_timeout)
+                mesh[peer] = rdma.connect(config, private_data=greeting, timeout=timeout)
+
+    def _with(self, secret: str | None, addresses: list[Any]) -> rdma.EndpointConfig:
+        config = self._config.replace(address=addresses)
+        return config.replace(secret=secret) if secret else config
+
+    def _await_card(self, peer: int) -> bytes:
+        pause = 0.001
+        while not (card := self._card_of(peer)):
+            if not self._left():
+                raise self._absent([peer])
+            time.sleep(pause)
+            pause = min(2 * pause, _LOOK_INTERVAL)
+        return card
+
+    def _card_of(self, rank: int) -> bytes:
+        return bytes(self._store.get(_key(rank))) if self._store.check([_key(rank)]) else b""
+
+    def _absent(self, awaited: list[int]) -> GroupError:
+        """Those that are awaited may themselves be waiting for one that never came."""
+        unseen = [peer for peer in range(len(self._names)) if not self._card_of(peer)]
+        names = ", ".join(self._names[peer] for peer in unseen or awaited)
+        return GroupError(f"{names} did not join in {self._timeout:g} s")
+
+    def _left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
 
 
-def _accept_lower_ranks(
-    listener: rdma.Listener, secret: bytes, meshes: list[Mesh], names: list[str], deadline: float
-) -> None:
-    awaited = {
-        _GREETING.pack(secret, peer, index): (mesh, peer)
-        for peer in range(len(names))
-        for index, mesh in enumerate(meshes)
-    }
-    while awaited:
-        try:
-            request = listener.get_request(_left(deadline))
-            if request.private_data in awaited:
-                mesh, peer = awaited[request.private_data]
-                mesh[peer] = request.accept(timeout=_left(deadline))
-                del awaited[request.private_data]
-            else:
-                request.reject(b"not a rank of this group")
-        except rdma.RdmaOSError as error:
-            absent = dict.fromkeys(names[peer] for _, peer in awaited.values())
-            raise GroupError(f"{', '.join(absent)} did not connect: {error}") from error
+def _key(rank: int) -> str:
+    return f"rdmacm/{rank}"
 
 
 def _where(config: rdma.EndpointConfig, store: Any) -> list[rdma.Address]:
@@ -130,15 +200,6 @@ def _address_of(interface: str) -> str:
             f"this host has {', '.join(usable)}"
         )
     return min(hosts, key=lambda host: rdma.Address(host).family)
-
-
-def _left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0.001)
-
-
-def _unpublish(store: Any, key: str) -> None:
-    with suppress(RuntimeError):  # The store may have died with its rank.
-        store.delete_key(key)
 
 
 def _abort_all(meshes: list[Mesh]) -> None:

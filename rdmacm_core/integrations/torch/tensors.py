@@ -1,4 +1,4 @@
-"""Tensors as bytes, and torch's reductions on bytes.
+"""Tensors as bytes.
 
 Memory is reached by its address. `Tensor.numpy` would forbid resizing the storage for good, which
 FSDP needs, and an in-place call on the user's tensor would involve autograd.
@@ -6,26 +6,14 @@ FSDP needs, and an in-place call on the user's tensor would involve autograd.
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Self
 
 import torch
-import torch.distributed as dist
-
-from rdmacm_core.integrations.torch.peers import Combine
 
 Tensor = Any
-
-_OPERATIONS = {
-    "SUM": torch.add,
-    "AVG": torch.add,
-    "PREMUL_SUM": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
-}
 
 
 def check_dense(*tensors: Tensor) -> None:
@@ -36,51 +24,26 @@ def check_dense(*tensors: Tensor) -> None:
             )
 
 
+@functools.cache
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def describe(tensor: Tensor) -> str:
-    return f"{tensor.numel()} {str(tensor.dtype).removeprefix('torch.')}"
+    return f"{tensor.numel()} {name_of(tensor.dtype)}"
 
 
-class Staging:
-    """Gives the bytes of one call's tensors. Those that are not plain memory get a copy."""
-
-    def __init__(self) -> None:
-        self._outputs: list[tuple[Tensor, Tensor]] = []
-
-    def input(self, tensor: Tensor) -> memoryview:
-        return _bytes_of(tensor if _is_plain(tensor) else _copy(tensor))
-
-    def output(self, tensor: Tensor) -> memoryview:
-        """The bytes have the tensor's values, and `write_back` gives it theirs."""
-        if _is_plain(tensor):
-            return _bytes_of(tensor)
-        copy = _copy(tensor)
-        self._outputs.append((tensor, copy))
-        return _bytes_of(copy)
-
-    def spare(self, tensor: Tensor) -> memoryview:
-        """The bytes of a copy that is thrown away."""
-        return _bytes_of(_copy(tensor))
-
-    def write_back(self) -> None:
-        for tensor, copy in self._outputs:
-            with torch.inference_mode():
-                tensor.data.copy_(copy)
+def read(tensor: Tensor) -> memoryview:
+    """A tensor's values, which must not be written to."""
+    return bytes_of(tensor) if _is_plain(tensor) else copy_of(tensor)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    with torch.inference_mode():
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        copy.copy_(tensor)
-    return copy
+def copy_of(tensor: Tensor) -> memoryview:
+    return bytes_of(_copy(tensor))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """A subclass that wraps another tensor has no address."""
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return bool(tensor.is_contiguous() and not lazy and tensor.data_ptr())
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor."""
     if not (size := tensor.nbytes):
         return memoryview(bytearray())
     memory = _array_type(size).from_address(tensor.data_ptr())
@@ -88,48 +51,88 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(memory).cast("B")
 
 
+class Outputs:
+    """Bytes for one call to write, which its tensors have after `write_back` or a `with` block.
+
+    They are the tensors' own memory if all of that is plain and none of it shared. Otherwise they
+    are copies, which are written back in order.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], reduced_in_place: bool = False) -> None:
+        self._reduced_in_place = reduced_in_place
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._direct: list[memoryview] = []
+        if all(map(_is_plain, tensors)):
+            self.data = self._direct = list(map(bytes_of, tensors))
+            if len(tensors) == 1 or all(a[1] <= b[0] for a, b in pairwise(self._spans)):
+                return
+            self._spans = []
+        make = _copy if reduced_in_place else _blank
+        self._copies = [(tensor, make(tensor)) for tensor in tensors]
+        self.data = [bytes_of(copy) for _, copy in self._copies]
+
+    def apart(self, source: memoryview, destination: memoryview | None = None) -> memoryview:
+        """An input, or a copy if writing could change it. It may lie exactly where it is to go."""
+        if not source:
+            return source
+        start, end = span = _span(source)
+        before = bisect_left(self._spans, (end, 0))
+        if not before or self._spans[before - 1][1] <= start:
+            return source
+        if destination and _span(destination) == span:
+            return source
+        return memoryview(bytearray(source))
+
+    def write_back(self) -> None:
+        for tensor, copy in self._copies:
+            with torch.inference_mode():
+                if 0 in tensor.stride():
+                    self._write_expanded(tensor, copy)
+                else:
+                    tensor.data.copy_(copy)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if kind is None:
+            self.write_back()
+
+    @functools.cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        return sorted(_span(data) for data in self._direct if data)
+
+    def _write_expanded(self, tensor: Tensor, copy: Tensor) -> None:
+        first = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor.data[first].copy_(copy[first])
+        # A reduction may round equal values apart, since it adds each share in its own order.
+        if not self._reduced_in_place and copy_of(tensor) != bytes_of(copy):
+            raise RuntimeError("an expanded tensor cannot hold values that differ")
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    with torch.inference_mode():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    with torch.inference_mode():
+        copy = _blank(tensor)
+        copy.copy_(tensor)
+    return copy
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass that wraps another tensor has no address."""
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return bool(tensor.is_contiguous() and not lazy and tensor.data_ptr()) or not tensor.numel()
+
+
+def _span(data: memoryview) -> tuple[int, int]:
+    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    return start, start + len(data)
+
+
 @functools.lru_cache(maxsize=256)
 def _array_type(size: int) -> Any:
     return ctypes.c_ubyte * size
-
-
-class Reduction(NamedTuple):
-    name: str
-    dtype: Any
-    combine: Combine
-    factor: Any = None
-
-    def prepare(self, data: memoryview) -> None:
-        """Apply PREMUL_SUM's factor to this rank's input."""
-        if self.factor is not None and data:
-            torch.frombuffer(data, dtype=self.dtype).mul_(self.factor)
-
-    def conclude(self, data: memoryview, ranks: int) -> None:
-        """Turn the sum into AVG's mean."""
-        if self.name == "avg" and data:
-            torch.frombuffer(data, dtype=self.dtype).div_(ranks)
-
-
-def reduction_for(op: Any, dtype: Any) -> Reduction:
-    """Raises `ValueError` if torch cannot apply the `ReduceOp` to the dtype."""
-    reduction = _reduction(op.op, dtype)
-    return reduction._replace(factor=op.factor) if reduction.name == "premul_sum" else reduction
-
-
-@functools.cache
-def _reduction(kind: Any, dtype: Any) -> Reduction:
-    def combine(ours: memoryview, theirs: memoryview) -> None:
-        total = torch.frombuffer(ours, dtype=dtype)
-        operation(total, torch.frombuffer(theirs, dtype=dtype), out=total)
-
-    scales = kind in (dist.ReduceOp.AVG, dist.ReduceOp.PREMUL_SUM)
-    try:
-        operation = _OPERATIONS[kind.name]
-        # Found out now, since an error half way through a collective ends the group.
-        sample = memoryview(bytearray(dtype.itemsize))
-        combine(sample, sample)
-        if scales:
-            torch.frombuffer(sample, dtype=dtype).div_(1)
-    except (KeyError, RuntimeError) as error:
-        raise ValueError(f"cannot use ReduceOp.{kind.name} with {dtype}") from error
-    return Reduction(kind.name.lower(), dtype, combine)

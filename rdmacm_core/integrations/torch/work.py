@@ -9,7 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rdmacm_core.integrations.torch.internals import untraced
 
+
+@untraced
 class Work(dist.Work):  # type: ignore[misc]
     """Finished once, by any thread. Its result is a list of tensors."""
 
@@ -64,6 +67,13 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_success(self) -> bool:
         return self._failure is None
 
+    def is_of_one_number(self) -> bool:
+        """Whether its result is a lone number, which holds on to nothing larger."""
+        tensor = self._result[0]
+        if tensor.numel() != 1 or tensor.is_sparse or tensor.requires_grad:
+            return False
+        return bool(tensor.untyped_storage().nbytes() == tensor.itemsize)
+
     def _finishes_within(self, seconds: float) -> bool:
         if self._unfinished.acquire(timeout=seconds):
             self._unfinished.release()
@@ -102,13 +112,13 @@ class Lane:
         if here:
             self._take_turn(job)
 
-    def stop(self) -> None:
+    def stop(self, timeout: float | None = None) -> None:
         """Wait for the jobs that are queued. Later ones run on their caller's thread."""
         with self._lock:
             self._stopped = True
             self._jobs.put(None)
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(timeout)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
