@@ -4,7 +4,7 @@ Each protocol gets a cluster of two worker processes. One worker fetches arrays 
 the call that Dask itself uses for a task's inputs. The protocols take short turns, and the speed-up
 is the median over pairs of turns, so that a host whose speed drifts treats both alike.
 
-    python bench/dask_transfer.py [--rounds 41] [--seconds 0.05] [--json] [CASE ...]
+    python bench/dask_transfer.py [--rounds 41] [--seconds 0.05] [--transport shm] [--json] [CASE ...]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import statistics
 import time
 from contextlib import ExitStack
 
+import dask
 import numpy as np
 from distributed import Client, LocalCluster, Worker, wait
 from distributed.worker import get_data_from_worker
@@ -75,7 +76,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--seconds", type=float, default=0.05, help="the length of a round")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--transport", default="iwarp", help="the one that rdma:// is held to")
     options = parser.parse_args()
+    dask.config.set({"distributed.comm.rdma": {"transports": [options.transport]}})
     with ExitStack() as stack:
         clients = {}
         for protocol in PROTOCOLS:
@@ -94,7 +97,7 @@ def main() -> None:
         print(json.dumps(results, indent=2))
         return
     print(
-        "| Fetch | `tcp://`, ms | `rdma://`, ms | Speed-up | Quartiles |",
+        f"| Fetch | `tcp://`, ms | `rdma://` on {options.transport}, ms | Speed-up | Quartiles |",
         "|---" * 5 + "|",
         sep="\n",
     )
