@@ -4,7 +4,7 @@ Each protocol gets a cluster of two worker processes. One worker fetches arrays 
 the call that Dask itself uses for a task's inputs. The protocols take short turns, and the speed-up
 is the median over pairs of turns, so that a host whose speed drifts treats both alike.
 
-    python bench/dask_transfer.py [--rounds 41] [--seconds 0.05] [--transport shm] [--json] [CASE ...]
+    python bench/dask_transfer.py [--transport shm] [--rounds 41] [--json] [CASE ...]
 """
 
 import argparse
