@@ -1,10 +1,11 @@
 """torch.distributed's all-reduce over rdmacm beside gloo, in one run.
 
-The same ranks hold a group of each backend. The backends take short turns, and the speed-up is the
-median over pairs of turns, so that a host whose speed drifts treats both alike. Each rank has one
-thread for arithmetic, as under torchrun.
+The same ranks hold a group of gloo and one for each transport. The groups take short turns, and the
+speed-up is the median over rounds of turns, so that a host whose speed drifts treats all alike.
+Each rank has one thread for arithmetic, as under torchrun.
 
-    python bench/torch_all_reduce.py [--ranks 2 4] [--rounds 11] [--seconds 0.1] [CASE ...]
+    python bench/torch_all_reduce.py [--ranks 2 4] [--rounds 11] [--seconds 0.1]
+                                     [--transports shm iwarp] [CASE ...]
 """
 
 import argparse
@@ -38,21 +39,23 @@ def turn(group: dist.ProcessGroup, tensor: torch.Tensor, count: int) -> float:
 def run_rank(rank: int, size: int, store: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, rank=rank, world_size=size)
-    groups = dist.group.WORLD, dist.new_group(backend="rdmacm")
+    groups = [dist.group.WORLD]
+    for transport in options.transports:
+        os.environ["RDMACM_TRANSPORTS"] = transport
+        groups.append(dist.new_group(backend="rdmacm"))
     for name in options.cases:
         tensor = torch.zeros(CASES[name] // 4)
         count = torch.tensor(max(int(options.seconds / turn(groups[0], tensor, 1)), 1))
         dist.broadcast(count, 0)
         rounds = options.rounds if count > 1 else options.rounds // 2
         turns = [[turn(group, tensor, int(count)) for group in groups] for _ in range(rounds)]
-        gloo, ours = zip(*turns, strict=True)
-        low, middle, high = statistics.quantiles(map(operator.truediv, gloo, ours))
-        if rank == 0:
-            times = " | ".join(f"{statistics.median(each) * 1e3:.3f}" for each in (gloo, ours))
-            print(
-                f"| {size} | {name} | {times} | {middle:.2f} | {low:.2f} to {high:.2f} |",
-                flush=True,
-            )
+        gloo, *others = zip(*turns, strict=True)
+        for transport, ours in zip(options.transports, others, strict=True):
+            low, middle, high = statistics.quantiles(map(operator.truediv, gloo, ours))
+            times = (f"{statistics.median(each) * 1e3:.3f}" for each in (gloo, ours))
+            cells = size, name, transport, *times, f"{middle:.2f}", f"{low:.2f} to {high:.2f}"
+            if rank == 0:
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
     dist.destroy_process_group()
 
 
@@ -62,10 +65,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a turn")
+    parser.add_argument("--transports", nargs="+", default=["shm", "iwarp"])
     options = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RDMACM_INTERFACE="lo")
-    heading = "| Ranks | All-reduce | gloo, ms | rdmacm, ms | Speed-up | Quartiles |"
-    print(heading, "|---" * 6 + "|", sep="\n", flush=True)
+    heading = "| Ranks | All-reduce | Transport | gloo, ms | rdmacm, ms | Speed-up | Quartiles |"
+    print(heading, "|---" * 7 + "|", sep="\n", flush=True)
     for size in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
             arguments = size, f"file://{folder}/store", options

@@ -37,7 +37,8 @@ def true_backend():
 
 @pytest.fixture(scope="module", params=[2, 3, 4], ids="{}ranks".format)
 def shared_ranks(request, tmp_path_factory):
-    with closing(Ranks(request.param, tmp_path_factory.mktemp("ranks"))) as started:
+    variables = {"RDMACM_TRANSPORTS": "iwarp"} if request.param == 3 else {}
+    with closing(Ranks(request.param, tmp_path_factory.mktemp("ranks"), **variables)) as started:
         yield started
 
 
@@ -176,7 +177,7 @@ def test_a_monitored_barrier_names_who_is_missing(new_ranks, name_all, names):
     assert errors[:2] == [f"rdmacm: {names} did not reach monitored_barrier in 3 s"] * 2
 
 
-@pytest.mark.parametrize("transport", ["iwarp", "ib", "roce"])
+@pytest.mark.parametrize("transport", ["shm", "iwarp", "ib", "roce"])
 def test_a_dead_process_is_noticed_while_nothing_is_sent_to_it(new_ranks, transport):
     ranks = new_ranks(2, timeout=25, RDMACM_ADDRESS=transport + "://127.0.27.1{rank}")
     assert "lost rank 1" in ranks.run("one_dies_while_all_is_quiet")[0]
@@ -230,6 +231,10 @@ def test_only_those_with_the_secret_join(new_ranks, tmp_path, variables):
 
 def test_ranks_with_different_secrets_say_so(new_ranks):
     assert "secret" in new_ranks(2).run("join_with_a_secret_each")[0]
+
+
+def test_ranks_of_one_host_share_memory(new_ranks):
+    assert all("shm" in transports for transports in new_ranks(2).run("transports"))
 
 
 def test_settings_come_from_the_variables(new_ranks):

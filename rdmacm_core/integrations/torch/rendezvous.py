@@ -91,7 +91,10 @@ class _Meeting:
             for index, mesh in enumerate(self.meshes)
         }
         with rdma.listen(config) as listener:
-            urls = list(map(str, listener.addresses))
+            # A URL that names its transport keeps the caller from finding a better one.
+            named = any(address.transport for address in config.addresses)
+            addresses = (each if named else each.on(None) for each in listener.addresses)
+            urls = list(dict.fromkeys(map(str, addresses)))
             card = json.dumps({"urls": urls, "number": number, "secret": secret}).encode()
             self._store.set(_key(self._rank), card)
             while awaited:
