@@ -9,23 +9,23 @@ import torch.distributed as dist
 
 from rdmacm_core.integrations.torch.tensors import Tensor, bytes_of
 
-_OPERATIONS = {
-    "SUM": torch.add,
-    "AVG": torch.add,
-    "PREMUL_SUM": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
+_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.Tensor.add_,
+    "AVG": torch.Tensor.add_,
+    "PREMUL_SUM": torch.Tensor.add_,
+    "PRODUCT": torch.Tensor.mul_,
+    "MIN": lambda ours, theirs: torch.minimum(ours, theirs, out=ours),
+    "MAX": lambda ours, theirs: torch.maximum(ours, theirs, out=ours),
+    "BAND": torch.Tensor.bitwise_and_,
+    "BOR": torch.Tensor.bitwise_or_,
+    "BXOR": torch.Tensor.bitwise_xor_,
 }
 
 
 class Reduction(NamedTuple):
     name: str
     dtype: Any
-    operation: Callable[..., Tensor]
+    operation: Callable[[Tensor, Tensor], Tensor]
     ranks: int
     factor: Any = None
 
@@ -48,8 +48,7 @@ class Total:
 
     def merge(self, offset: int, partial: memoryview) -> None:
         theirs = _elements(partial, self._running.dtype)
-        ours = self._running_beside(theirs, offset)
-        self._reduction.operation(ours, theirs, out=ours)
+        self._reduction.operation(self._running_beside(theirs, offset), theirs)
 
     add = merge
 
@@ -64,11 +63,11 @@ class Total:
         dtype = self._reduction.dtype
         if not dtype.is_floating_point:
             return bool(dtype.is_complex)
-        has_nan = not torch.equal(self._result, self._result)
+        has_nan = not self._result.equal(self._result)
         return has_nan or self._reduction.name in ("min", "max")
 
     def _running_beside(self, theirs: Tensor, offset: int) -> Tensor:
-        if theirs.shape == self._running.shape:
+        if theirs.numel() == self._running.numel():
             return self._running
         return self._running.narrow(0, offset // theirs.itemsize, len(theirs))
 
@@ -102,10 +101,10 @@ def _reduction(kind: Any, dtype: Any, ranks: int) -> Reduction:
     try:
         operation = _OPERATIONS[kind.name]
         # torch's complex addition would let an infinite part make the other part NaN.
-        computed = dtype.to_real() if operation is torch.add else dtype
+        computed = dtype.to_real() if operation is torch.Tensor.add_ else dtype
         # Found out now, since an error half way through a collective ends the group.
         sample = _elements(memoryview(bytearray(dtype.itemsize)), computed)
-        operation(sample, sample, out=sample)
+        operation(sample, sample)
         if kind in (dist.ReduceOp.AVG, dist.ReduceOp.PREMUL_SUM):
             sample.div_(1)
     except (KeyError, RuntimeError) as error:
