@@ -8,7 +8,7 @@ ENGINES ?= $(BIN)/python
 ALONE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
-.PHONY: demo docs test test-adapters test-burst test-gpu test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-asan test-tsan lint native bench soak
+.PHONY: demo docs test test-adapters test-burst test-gpu test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-torch-newest test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built
 	$(BIN)/rdmacm demo
@@ -47,6 +47,16 @@ test-rails: $(VENV)/.built $(VENV)/.extra-test
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
 	$(BIN)/pytest -m 'torch and not lab' $(ARGS)
+
+# It leaves out what only repeats a case with another number of ranks.
+test-torch-newest: $(VENV)/.built $(VENV)/.extra-test build/torch-2.14.1
+	PYTHONPATH=$(abspath build/torch-2.14.1) \
+		$(BIN)/pytest -m 'torch and not lab' tests/torch -k 'not 2ranks and not 4ranks' $(ARGS)
+
+build/torch-%: | $(BIN)/python
+	rm -rf $@.part
+	$(BIN)/pip install -q --disable-pip-version-check --no-compile --target $@.part torch==$*
+	mv $@.part $@
 
 # ruff lays out the signatures, and is looked for on the PATH.
 docs: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-lint $(VENV)/.extra-docs
