@@ -184,6 +184,7 @@ class Sender:
                 await self._conn.close()
             self._note_closed()
             self._owner.on_closed()
+            del self._owner  # It refers to us, and the connection may hold megabytes.
         self._task = None
 
     async def _send_message(self) -> None:

@@ -52,7 +52,7 @@ _END = memoryview(b"")
 
 
 class _Phase(IntEnum):
-    """It only moves forward."""
+    """It only moves forward. The hot paths test it for truth, as naming a member is slow."""
 
     OPEN = 0
     CLOSING = 1
@@ -125,7 +125,7 @@ class StreamTransport(transports._FlowControlMixin):
     # Reading
 
     def is_reading(self) -> bool:
-        return not (self._reading_paused or self.is_closing())
+        return not (self._reading_paused or self._phase)
 
     def pause_reading(self) -> None:
         self._reading_paused = True
@@ -136,12 +136,11 @@ class StreamTransport(transports._FlowControlMixin):
 
     def _wants_data(self) -> bool:
         """Before an error ends the stream, a `StreamReader` gets what has arrived, full or not."""
-        if self._phase is not _Phase.OPEN or self._eof_received:
+        if self._phase or self._eof_received:
             return False
-        return not self._reading_paused or (self._write_error is not None and self._feeds_reader())
-
-    def _feeds_reader(self) -> bool:
-        return type(self._protocol) is asyncio.StreamReaderProtocol
+        return not self._reading_paused or (
+            self._write_error is not None and type(self._protocol) is asyncio.StreamReaderProtocol
+        )
 
     def _start_reader(self) -> None:
         wanted = self._wants_data() or (self.is_closing() and not self._eof_received)
@@ -197,7 +196,8 @@ class StreamTransport(transports._FlowControlMixin):
             if len(data) > _LARGEST_DELIVERY:
                 data, self._unread = data[:_LARGEST_DELIVERY], data[_LARGEST_DELIVERY:]
             # A StreamReader copies what it is given. Others may keep it, and count on `bytes`.
-            protocol.data_received(data if self._feeds_reader() else bytes(data))
+            copies = type(protocol) is asyncio.StreamReaderProtocol
+            protocol.data_received(data if copies else bytes(data))
         else:
             while data and self.is_reading() and protocol is self._protocol:
                 with memoryview(protocol.get_buffer(len(data))).cast("B") as buffer:
@@ -227,7 +227,7 @@ class StreamTransport(transports._FlowControlMixin):
                 raise RuntimeError("Cannot call write() after write_eof()")
             if not data:
                 return
-            if self._phase is not _Phase.OPEN:
+            if self._phase:
                 return self._write_after_close(data)
             if len(data) > _LARGEST_BATCHED or time.monotonic() > self._burst_until:
                 self._flush_batch()
@@ -274,7 +274,7 @@ class StreamTransport(transports._FlowControlMixin):
     # Ending
 
     def is_closing(self) -> bool:
-        return self._phase is not _Phase.OPEN
+        return self._phase != 0
 
     @property
     def _released(self) -> bool:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -130,9 +131,10 @@ async def test_two_that_close_on_each_others_bytes_both_finish(loop):
 
 async def test_a_tls_peer_that_says_goodbye_and_reads_on_gets_everything(loop, tls):
     accepted = loop.create_future()
-    async with await aio.start_server(lambda *ends: accepted.set_result(ends), URL) as server:
-        opening = asyncio.create_task(aio.open_connection(server.addresses[0], ssl=tls.client))
-        reader, theirs = await accepted
+    server = await aio.start_server(lambda *ends: accepted.set_result(ends), URL)
+    opening = asyncio.create_task(aio.open_connection(server.addresses[0], ssl=tls.client))
+    reader, theirs = await accepted
+    server.close()
     incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
     peer = tls.server.wrap_bio(incoming, outgoing, server_side=True)
     while not peer.version():
@@ -213,6 +215,19 @@ async def test_a_stream_that_the_program_drops_closes(loop):
         gc.collect()
         assert await reader.read() == b""
         writer.close()
+
+
+async def test_a_stream_that_has_ended_is_freed_without_the_collector(loop):
+    gc.disable()
+    try:
+        async with facing_a_connection(protocol := Recorder()) as (transport, _):
+            transport.close()
+            await protocol.lost
+        left = weakref.ref(transport)
+        del transport, protocol
+        await until(lambda: left() is None)
+    finally:
+        gc.enable()
 
 
 async def test_a_server_that_closes_serves_each_client_that_had_connected(loop):
