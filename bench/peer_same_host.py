@@ -1,6 +1,7 @@
 """Round trips and streams between two processes of one host, by UCXX's spinning calls or by ours.
 
-A job is "round_trip", or reads like "stream 1048576". Both libraries move numpy's arrays.
+A job is "round_trip", or reads like "stream 1048576". Streams move numpy's arrays. Each library
+gets its buffers in the form that it takes quickest, made ahead: for our small ones, a bytearray.
 """
 
 import importlib
@@ -42,7 +43,7 @@ class Rdmacm:
         self.send, self.recv = conn.send, conn.recv_into
 
     def wrap(self, array):
-        return array
+        return bytearray(array) if len(array) == jobs.SMALL else array
 
 
 class Ucxx:
@@ -83,12 +84,14 @@ class Ucxx:
         return call
 
 
-def library_for(name):
+def library_for(name, which_core):
+    """Each process gets a core of its own, as ranks do."""
+    jobs.pin({which_core(os.sched_getaffinity(0))})
     return (Ucxx if name == "ucxx" else Rdmacm)(name)
 
 
 def serve(name):
-    library = library_for(name)
+    library = library_for(name, min)
     jobs.announce([name, library.listen()])
     library.accept()
     send, recv, small = library.send, library.recv, library.wrap(numpy.zeros(jobs.SMALL, "u1"))
@@ -111,7 +114,7 @@ def serve(name):
 
 
 def run(address):
-    library = library_for(address[0])
+    library = library_for(address[0], max)
     library.connect(address[1])
     send, recv, small = library.send, library.recv, library.wrap(numpy.zeros(jobs.SMALL, "u1"))
     memory = numpy.ones(LARGEST, "u1")

@@ -6,6 +6,8 @@
 
 /* More of a transfer is likely to follow, and waking for it would take longer than this. */
 #define STAY_AWAKE_NS 50000
+/* A caller that hears of each part soon can post its next READs, or say where a message is to go. */
+#define ENOUGH_WHILE_AWAKE (48 * 1024)
 #define WORTH_TRIMMING (8 * 1024)
 
 const struct soft_api *soft;
@@ -49,14 +51,14 @@ static void end(struct connection *conn, struct shm_ending ending)
     soft->qp_event(qp, EVENT_ENDED, 0);
 }
 
-/* Take in what link_poll has found, and send what can be sent. Returns whether anything moved. */
-static bool exchange(struct connection *conn)
+/* Take in up to enough of what link_poll has found, and send what can be sent. True if anything moved. */
+static bool exchange(struct connection *conn, uint64_t enough)
 {
     struct link *link = &conn->link;
     uint64_t before = link->written + link->consumed;
 
     soft->pd_hold(conn->qp->pd);
-    enum shm_fault fault = shm_receive(conn);
+    enum shm_fault fault = shm_receive(conn, enough);
     if (!fault)
         fault = shm_transmit(conn);
     soft->pd_release(conn->qp->pd);
@@ -86,9 +88,9 @@ static bool progress(struct soft_engine *engine, bool woken)
 
     if (!conn->qp)
         return false;
-    bool gone = woken && !stays_awake(conn) && !link_nap(&conn->link);
+    bool naps = woken && !stays_awake(conn), gone = naps && !link_nap(&conn->link);
     bool due = link_poll(&conn->link) || engine->wants_write || shm_has_output(conn);
-    bool worked = due && exchange(conn);
+    bool worked = due && exchange(conn, naps ? RING_SIZE : ENOUGH_WHILE_AWAKE);
     if (gone && conn->qp) /* but only now, since what it sent before it went still counts */
         end(conn, (struct shm_ending){.by_peer = true, .fault = conn->link.theirs->fault});
     return worked || gone;
@@ -98,7 +100,7 @@ static void transmit(struct soft_engine *engine, struct soft_qp *qp)
 {
     (void)qp;
     if (shm_has_output(of_engine(engine)))
-        exchange(of_engine(engine));
+        exchange(of_engine(engine), 0);
 }
 
 static void stop(struct soft_engine *engine, struct soft_qp *qp)

@@ -108,9 +108,11 @@ static enum shm_fault take(struct connection *conn, const struct record *record,
     return FAULT_CORRUPT;
 }
 
-enum shm_fault shm_receive(struct connection *conn)
+enum shm_fault shm_receive(struct connection *conn, uint64_t enough)
 {
-    while (link_has_record(&conn->link)) {
+    uint64_t began = conn->link.consumed;
+
+    while (link_has_record(&conn->link) && conn->link.consumed - began < enough) {
         struct record record;
         const char *payload = link_peek(&conn->link, &record);
         enum shm_fault fault = payload ? take(conn, &record, payload) : FAULT_CORRUPT;

@@ -72,13 +72,14 @@ char *link_reserve(struct link *link, uint32_t *size);
 void link_commit(struct link *link, const struct record *record);
 void link_publish(struct link *link);
 
-/* Look for records. The caller must then take all that there are, or end the connection. */
+/* Look for records, and say whether there are any. */
 bool link_poll(struct link *link);
 /* Copy out the next header, and return its payload, or NULL if the ring is corrupt. */
 const char *link_peek(const struct link *link, struct record *record);
 void link_consume(struct link *link, const struct record *record);
 
-/* Announce a nap. Look at both rings once more afterwards. Returns false if the peer has gone. */
+/* Announce a nap, or return false if the peer has gone. Then look at both rings once more, and take
+ * every record that is found, since no byte may come for it. */
 bool link_nap(struct link *link);
 bool link_shares_cpu(const struct link *link);
 /* Give our ring's pages back, unless the peer has yet to read some. Returns whether it did. */

@@ -43,8 +43,8 @@ struct connection {
 
 extern const struct soft_api *soft;
 
-/* Both need the domain held. */
-enum shm_fault shm_receive(struct connection *conn);
+/* Both need the domain held. Receiving stops once it has taken that many bytes of the ring. */
+enum shm_fault shm_receive(struct connection *conn, uint64_t enough);
 enum shm_fault shm_transmit(struct connection *conn);
 bool shm_has_output(const struct connection *conn);
 /* Complete the requests that are in the ring, up to the oldest READ. */
