@@ -135,12 +135,18 @@ def short_forms(rank, size):
 
 
 def profiled(rank, size):
+    """Rank 0's broadcast outlives the profiler."""
+    side = gloo()
     with torch.profiler.profile() as profile:
         dist.all_reduce(torch.ones(1))
-        dist.broadcast(torch.ones(1), 0, async_op=True).wait()
-        dist.barrier()
-    names = [event.name for event in profile.events() if event.name.startswith("rdmacm:")]
-    assert names == ["rdmacm:all_reduce", "rdmacm:broadcast", "rdmacm:barrier"]
+        dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)
+        work = None if rank else dist.broadcast(torch.ones(1), 1, async_op=True)
+    names = {event.name for event in profile.events() if event.name.startswith("rdmacm:")}
+    del profile
+    dist.barrier(side)
+    dist.broadcast(torch.ones(1), 1) if rank else work.wait()
+    calls = ("all_reduce", "recv", "wait") if rank else ("all_reduce", "send", "broadcast")
+    assert names >= {f"rdmacm:{call}" for call in calls}
 
 
 def operators(rank, size):

@@ -55,6 +55,8 @@ class RdmaBackend(internals.Backend):  # type: ignore[misc]
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Only rank 0 keeps the time. The others wait to hear from it who is missing."""
+        if not opts.timeout:  # For any other call, zero means the group's timeout.
+            opts.timeout = timedelta(milliseconds=1)
         steps = functools.partial(collectives.monitored_barrier, self._peers, wait_all_ranks)
         self._member.run("monitored_barrier", steps, [], None if self._rank else opts).wait()
 

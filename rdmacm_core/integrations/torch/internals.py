@@ -1,6 +1,6 @@
 """What the backend needs of torch and has no public name. The tests cover each supported torch."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo import eval_frame
 
 T = TypeVar("T")
+_UNPROFILED = nullcontext()
 
 HAS_PYTHON_BACKENDS: bool = torch.__version__ >= (2, 14)
 """Before that, torch's `Backend` has no constructor for a Python class to call."""
@@ -58,10 +59,11 @@ def untraced(cls: type[T]) -> type[T]:
     return cls
 
 
-is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+def profiled(call: str) -> AbstractContextManager[object]:
+    """An event for torch's profiler, if that is on, named by the first word of `call`.
 
-
-def profile_until(future: Any, name: str) -> None:
-    """Give torch's profiler an event from now until the future is done, on whichever thread."""
-    with torch.profiler.record_function(name) as event:
-        event._call_end_callbacks_on_future(future)
+    It ends on the caller's thread: one that ends after the profiler has stopped corrupts memory.
+    """
+    if not torch.autograd._profiler_enabled():
+        return _UNPROFILED
+    return torch.profiler.record_function(f"rdmacm:{call.partition(' ')[0]}")  # type: ignore[no-any-return]

@@ -11,7 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rdmacm_core import Connection, RdmaError
-from rdmacm_core.integrations.torch import collectives, internals
+from rdmacm_core.integrations.torch import collectives
+from rdmacm_core.integrations.torch.internals import profiled
 from rdmacm_core.integrations.torch.mailbox import Mailbox
 from rdmacm_core.integrations.torch.peers import GroupError, Peers
 from rdmacm_core.integrations.torch.rendezvous import connect_ranks, group_config
@@ -45,7 +46,7 @@ class Member:
     def run(self, call: str, steps: Callable[[], None], result: list[Tensor], options: Any) -> Work:
         """Take a collective's `steps` in its turn. `options` are torch's, or None to wait."""
         self._check_process()
-        work = _profiled(Work(result), call)
+        work = Work(result)
         own_timeout = options.timeout.total_seconds() if options is not None else 0
 
         def job() -> None:
@@ -63,16 +64,19 @@ class Member:
             finally:
                 work.finish(failure)
 
-        self._lane.run(job, caller_waits=options is None or not options.asyncOp)
+        with profiled(call):
+            self._lane.run(job, caller_waits=options is None or not options.asyncOp)
         return work
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         self._check_process()
-        return _profiled(self._mailbox.send(tensor, peer, tag), "send")
+        with profiled("send"):
+            return self._mailbox.send(tensor, peer, tag)
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         self._check_process()
-        return _profiled(self._mailbox.receive(tensor, source, tag), "recv")
+        with profiled("recv"):
+            return self._mailbox.receive(tensor, source, tag)
 
     def set_timeout(self, timeout: float) -> None:
         self.timeout = self._mailbox.timeout = timeout
@@ -130,9 +134,3 @@ def _close_together(connections: list[Connection], linger: float) -> None:
     for connection in connections:
         with suppress(RdmaError):  # A peer that lacks something raises for itself.
             connection.close(max(deadline - time.monotonic(), 0))
-
-
-def _profiled(work: Work, call: str) -> Work:
-    if internals.is_profiling():
-        internals.profile_until(work.get_future(), f"rdmacm:{call.partition(' ')[0]}")
-    return work

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rdmacm_core.integrations.torch.internals import untraced
+from rdmacm_core.integrations.torch.internals import profiled, untraced
 
 
 @untraced
@@ -75,8 +75,9 @@ class Work(dist.Work):  # type: ignore[misc]
         return bool(tensor.untyped_storage().nbytes() == tensor.itemsize)
 
     def _finishes_within(self, seconds: float) -> bool:
-        if self._unfinished.acquire(timeout=seconds):
-            self._unfinished.release()
+        with profiled("wait"):
+            if self._unfinished.acquire(timeout=seconds):
+                self._unfinished.release()
         return self._done
 
 
