@@ -6,7 +6,7 @@
 
 /* More of a transfer is likely to follow, and waking for it would take longer than this. */
 #define STAY_AWAKE_NS 50000
-/* A caller that hears of each part soon can post its next READs, or say where a message is to go. */
+/* A caller that hears of each part soon can post more READs, or say where a message is to go. */
 #define ENOUGH_WHILE_AWAKE (48 * 1024)
 #define WORTH_TRIMMING (8 * 1024)
 
@@ -51,7 +51,7 @@ static void end(struct connection *conn, struct shm_ending ending)
     soft->qp_event(qp, EVENT_ENDED, 0);
 }
 
-/* Take in up to enough of what link_poll has found, and send what can be sent. True if anything moved. */
+/* Take in what link_poll has found, and send what can be sent. Returns whether anything moved. */
 static bool exchange(struct connection *conn, uint64_t enough)
 {
     struct link *link = &conn->link;
