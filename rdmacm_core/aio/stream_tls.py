@@ -13,6 +13,13 @@ _CATCH_UP = 0.05
 
 class TlsProtocol(SSLProtocol):
     _sslobj: ssl.SSLObject
+    _eof_received: bool
+
+    def _start_shutdown(self) -> None:
+        """After the peer's end, asyncio's waits for a paused protocol to read, though it closes."""
+        super()._start_shutdown()  # type: ignore[misc]
+        if self._eof_received and self._transport:
+            self._transport.close()
 
     def _do_shutdown(self) -> None:
         """Pass over data that we have closed on, as uvloop does. asyncio takes it for an error."""

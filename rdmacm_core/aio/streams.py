@@ -26,7 +26,10 @@ class _Reader(asyncio.StreamReader):
     """Raises an error after the bytes that came before it, which asyncio's throws away."""
 
     _waiter: object
-    _error: Any = None
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self._error: Any = None
 
     def exception(self) -> Any:
         return self._error

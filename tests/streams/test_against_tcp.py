@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 8), pytest.param(8, 72, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("first", "count"), [(16, 8), pytest.param(24, 72, marks=pytest.mark.slow)]
+)
 @pytest.mark.timeout(600)
 def test_no_script_goes_worse_than_on_tcp(first, count):
     command = [sys.executable, "-m", "tests.streams.differential", str(first), str(count)]

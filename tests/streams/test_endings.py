@@ -167,6 +167,16 @@ async def test_closing_a_tls_stream_with_unread_data_is_no_error(loop, tls):
         await writer.wait_closed()
 
 
+async def test_a_tls_stream_closes_with_unread_data_from_a_peer_that_has_gone(loop, tls):
+    async with pair(tls) as (_, writer, _, theirs):
+        theirs.write(DATA[:300_000])
+        theirs.transport.abort()
+        await until(lambda: writer.get_extra_info("connection").closed)
+        await asyncio.sleep(0.01)
+        writer.close()
+        await writer.wait_closed()
+
+
 async def test_a_tls_goodbye_that_came_while_the_loop_was_held_up_counts(loop, tls):
     async def client(address):
         reader, writer = await aio.open_connection(address, ssl=tls.client)
