@@ -17,7 +17,7 @@ class TlsProtocol(SSLProtocol):
 
     def _start_shutdown(self) -> None:
         """After the peer's end, asyncio's waits for a paused protocol to read, though it closes."""
-        super()._start_shutdown()  # type: ignore[misc]
+        super()._start_shutdown()
         if self._eof_received and self._transport:
             self._transport.close()
 

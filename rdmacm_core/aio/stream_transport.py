@@ -163,7 +163,7 @@ class StreamTransport(transports._FlowControlMixin):
                 self._eof_received = not await self._conn.recv()
         except RdmaError as error:
             if self._wants_data():  # A protocol that has paused meets it when it reads on.
-                self._release(_as_socket_error(error, ConnectionResetError, errno.ECONNRESET))
+                self._release(_as_socket_error(error))
         self._reader = None
         if self._write_error:
             self._release(self._write_error)
@@ -306,15 +306,11 @@ class StreamTransport(transports._FlowControlMixin):
 
     def on_send_error(self, error: RdmaError, unsent: int) -> None:
         """A socket takes one write after its peer has closed, and fails the next."""
-        closed = isinstance(error, PeerClosed)
-        forgiven = closed and unsent <= _SOCKET_BUFFERS and not self._wrote_in_vain
-        self._wrote_in_vain = True
+        first, self._wrote_in_vain = not self._wrote_in_vain, True
+        forgiven = first and isinstance(error, PeerClosed) and unsent <= _SOCKET_BUFFERS
         if forgiven or self._write_error or self._released:
             return
-        kind = (
-            (BrokenPipeError, errno.EPIPE) if closed else (ConnectionResetError, errno.ECONNRESET)
-        )
-        self._write_error = _as_socket_error(error, *kind)
+        self._write_error = _as_socket_error(error)
         if not self._wants_data():
             return self._release(self._write_error)
         self._start_reader()  # It releases the protocol, after what has arrived.
@@ -383,8 +379,12 @@ def _frozen(data: Bytes) -> bytes | memoryview:
     return view.cast("B") if view and type(view.obj) is bytes and view.c_contiguous else bytes(view)
 
 
-def _as_socket_error(error: RdmaError, kind: type[ConnectionError], code: int) -> ConnectionError:
+def _as_socket_error(error: RdmaError) -> ConnectionError:
     """The error that a program written for asyncio's streams catches."""
-    converted = kind(code, str(error))
+    converted: ConnectionError
+    if isinstance(error, PeerClosed):
+        converted = BrokenPipeError(errno.EPIPE, str(error))
+    else:
+        converted = ConnectionResetError(errno.ECONNRESET, str(error))
     converted.__cause__ = error
     return converted
