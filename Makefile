@@ -17,14 +17,14 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
 test-burst test-network test-released test-slow: test-%: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m $* $(ARGS)
+	$(BIN)/pytest -m '$* and not rails' $(ARGS)
 
 # It skips, and says why, unless the environment has a CUDA build of torch and the host a GPU.
 test-gpu: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -rs -m gpu tests/gpu $(ARGS)
 
 test-adapters: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m adapters tests/kernel $(ARGS)
+	$(BIN)/pytest -m 'adapters and not rails' tests/kernel $(ARGS)
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m 'lab and not torch' tests/lab $(ARGS)
@@ -43,7 +43,7 @@ test-python-%:
 	tests/on-conda $* $(ARGS)
 
 test-rails: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m rails tests/rails $(ARGS)
+	$(BIN)/pytest -m 'rails and not slow' $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-test-torch
 	$(BIN)/pytest -m 'torch and not lab' $(ARGS)

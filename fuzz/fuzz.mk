@@ -8,7 +8,8 @@ messenger_frames_C := rdmacm_core/messaging/native tests/messaging
 shm_ring_C := $(CORE_C) plugins/shm/rdmacm_shm/native
 shm_ring_FLAGS := -Wl,--wrap=mmap,--wrap=munmap
 # These need Python, a thread or a main of their own.
-NOT_FUZZED := $(addprefix %/,door.c door_messenger.c door_operation.c driver.c poller.c watch.c simulation.c)
+NOT_FUZZED := $(addprefix %/,door.c door_memory.c door_messenger.c door_operation.c door_rail.c driver.c \
+	poller.c watch.c simulation.c cables.c messages.c transfers.c)
 
 # Hypothesis targets.
 PARSERS := cm mpa messages tokens urls config

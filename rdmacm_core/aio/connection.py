@@ -7,17 +7,19 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from rdmacm_core.aio.poller import Waiter
+from rdmacm_core.aio.receivers import Receiver, Receivers
+from rdmacm_core.endpoint.association import GRACE, Association
 from rdmacm_core.endpoint.connection import BaseConnection
-from rdmacm_core.endpoint.memory import Buffers, Claim
-from rdmacm_core.endpoint.rail import GRACE, Rail
+from rdmacm_core.endpoint.failures import timed_out
+from rdmacm_core.endpoint.memory import Buffers
+from rdmacm_core.endpoint.registrations import Claim
+from rdmacm_core.endpoint.spans import Regions, RemoteRegions, Spans
 from rdmacm_core.endpoint.transfer import (
     BaseTransfer,
-    Regions,
-    RemoteRegions,
-    Spans,
     conclude,
     start_transfer,
 )
+from rdmacm_core.errors import Timeout
 from rdmacm_core.messaging._native import (
     OPERATION_FLUSH,
     OPERATION_PEEK,
@@ -36,12 +38,23 @@ _SMALL = 4096
 _now = time.monotonic
 
 
-async def _recall(rail: Rail, waiter: Waiter, operation: Operation, patience: float | None) -> bool:
-    """As `Rail.recall`."""
+async def _recall(
+    association: Association, waiter: Waiter, operation: Operation, patience: float | None
+) -> bool:
+    """As `Association.recall`. A cancellation meanwhile is held back, for `linger` at most."""
+    deadline, cancellation = deadline_after(patience), None
     try:
-        return operation.cancel() or await waiter.wait(operation, deadline_after(patience))
+        while True:
+            try:
+                drained = operation.cancel() or await waiter.wait(operation, deadline)
+                break
+            except asyncio.CancelledError as error:
+                deadline, cancellation = min(deadline, _now() + association.config.linger), error
     finally:
-        rail.abandon(operation)
+        association.abandon(operation)
+    if cancellation:
+        raise cancellation
+    return drained
 
 
 class Transfer(BaseTransfer):
@@ -56,14 +69,14 @@ class Transfer(BaseTransfer):
             try:
                 await self._waiter.wait(self._operation, deadline)
             except Failure as failure:
-                raise self._rail.error(failure, self._call, timeout) from None
+                raise self._association.error(failure, self._call, timeout) from None
         self._conclude(timeout)
 
     async def cancel(self, timeout: float | None = None) -> None:
-        """As `rdmacm_core.Transfer.cancel`. Cancelling the task meanwhile ends the connection."""
+        """As `rdmacm_core.Transfer.cancel`. A cancelled task still waits, for `linger`."""
         deadline_after(timeout)
         if not self.done():
-            drained = await _recall(self._rail, self._waiter, self._operation, timeout)
+            drained = await _recall(self._association, self._waiter, self._operation, timeout)
             self._conclude_cancel(drained, timeout)
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -73,14 +86,15 @@ class Transfer(BaseTransfer):
 class Connection(BaseConnection[Transfer]):
     """As `rdmacm_core.Connection`, for any number of tasks on one loop.
 
-    A cancelled `recv` loses no message, and a cancelled `send` delivers all of its message or none.
+    A cancelled `recv` takes no message, and a cancelled `send` delivers all of its message or none.
     A cancelled `read` or `write` has stopped by the time that it raises, and the connection lives
-    if the peer lets it stop within `linger`.
+    if the peer lets it stop within `linger`, however often the task is cancelled.
     """
 
-    def __init__(self, rail: Rail) -> None:
-        super().__init__(rail)
-        self._waiter = Waiter(rail)
+    def __init__(self, association: Association) -> None:
+        super().__init__(association)
+        self._waiter = Waiter(association)
+        self._receivers = Receivers()
 
     async def send(self, data: Buffers, timeout: float | None = None) -> None:
         """As `rdmacm_core.Connection.send`. Sends keep the order in which they began to run."""
@@ -93,7 +107,7 @@ class Connection(BaseConnection[Transfer]):
             try:
                 self._native.call(OPERATION_SEND, data, 0)
             except Failure as failure:
-                raise self._rail.error(failure, "send", 0) from None
+                raise self._association.error(failure, "send", 0) from None
             return
         operation = self._start(OPERATION_SEND, data, "send")
         if not small or operation.outcome != OUTCOME_DONE:
@@ -103,13 +117,13 @@ class Connection(BaseConnection[Transfer]):
 
     async def recv(self, timeout: float | None = None) -> bytearray:
         """As `rdmacm_core.Connection.recv`."""
-        return await self._ask(OPERATION_RECEIVE, None, "recv", timeout)  # type: ignore[no-any-return]
+        return await self._receive(None, "recv", timeout)  # type: ignore[no-any-return]
 
     async def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
         """As `rdmacm_core.Connection.recv_into`."""
         if type(buffers) is not bytearray:
             buffers = self._parts(buffers, timeout, writable=True)[0]
-        return await self._ask(OPERATION_RECEIVE, buffers, "recv_into", timeout)  # type: ignore[no-any-return]
+        return await self._receive(buffers, "recv_into", timeout)  # type: ignore[no-any-return]
 
     async def poll(self, timeout: float | None = 0) -> bool:
         """As `rdmacm_core.Connection.poll`."""
@@ -118,7 +132,7 @@ class Connection(BaseConnection[Transfer]):
             await self._wait(operation, timeout, deadline_after(timeout))
             return operation.outcome == OUTCOME_DONE or self.closed
         except Failure as failure:
-            raise self._rail.error(failure, "poll", timeout) from None
+            raise self._association.error(failure, "poll", timeout) from None
         finally:
             operation.close()
 
@@ -180,22 +194,51 @@ class Connection(BaseConnection[Transfer]):
         try:
             await self._wait(farewell, linger, deadline_after(linger))
         except BaseException:
-            self._rail.linger_in_background(linger)
+            self._association.linger_in_background(linger)
             raise
-        if error := self._rail.finish_close(linger):
+        if error := self._association.finish_close(linger):
             raise error
 
     def _new_transfer(self, claim: Claim, call: str) -> Transfer:
-        transfer = Transfer(self._rail, claim, call)
+        transfer = Transfer(self._association, claim, call)
         transfer._waiter = self._waiter
         return transfer
 
-    async def _ask(self, kind: int, buffers: Any, call: str, timeout: float | None) -> Any:
+    async def _receive(self, buffers: Any, call: str, timeout: float | None) -> Any:
         """Other tasks get their turn first, so that cancelling it then can lose nothing."""
         deadline = math.inf if timeout is None else deadline_after(timeout)
         if _now() > self._waiter.yield_at:
             await self._waiter.take_turns()
-        return await self._finish(self._start(kind, buffers, call), call, timeout, deadline)
+        receivers = self._receivers
+        if receivers and timeout == 0:
+            if not receivers.make_way():
+                raise timed_out(self._association, call, timeout)
+            return await self._finish(self._start(OPERATION_RECEIVE, buffers, call), call, 0, 0)
+        receivers.append(receiver := Receiver())
+        try:
+            if receivers[0] is not receiver:
+                await self._await_turn(receiver, call, timeout, deadline)
+            while True:
+                receiver.operation = operation = self._start(OPERATION_RECEIVE, buffers, call)
+                try:
+                    return await self._finish(operation, call, timeout, deadline)
+                except Timeout:
+                    if not receiver.displaced:
+                        raise
+                    receiver.displaced = False
+        finally:
+            receivers.leave(receiver)
+
+    async def _await_turn(
+        self, receiver: Receiver, call: str, timeout: float | None, deadline: float
+    ) -> None:
+        try:
+            self._waiter.check_loop()
+        except Failure as failure:
+            raise self._association.error(failure, call, timeout) from None
+        await receiver.await_turn(deadline)
+        if self._receivers[0] is not receiver:
+            raise timed_out(self._association, call, timeout)
 
     async def _wait(self, operation: Operation, timeout: float | None, deadline: float) -> bool:
         waiter = self._waiter
@@ -209,17 +252,17 @@ class Connection(BaseConnection[Transfer]):
         self, operation: Operation, timeout: float | None, deadline: float
     ) -> bool:
         """False if it timed out, and the connection had to end to stop it."""
-        rail = self._rail
+        association = self._association
         try:
             if await self._wait(operation, timeout, deadline):
                 return True
         except asyncio.CancelledError:
-            await _recall(rail, self._waiter, operation, rail.config.linger)
+            await _recall(association, self._waiter, operation, association.config.linger)
             raise
         except BaseException:
-            rail.recall(operation)
+            association.recall(operation)
             raise
-        return await _recall(rail, self._waiter, operation, GRACE)
+        return await _recall(association, self._waiter, operation, GRACE)
 
     async def _finish(
         self, operation: Operation, call: str, timeout: float | None, deadline: float
@@ -229,7 +272,7 @@ class Connection(BaseConnection[Transfer]):
                 await self._wait_or_recall(operation, timeout, deadline)
             return operation.result()
         except Failure as failure:
-            raise self._rail.error(failure, call, timeout) from None
+            raise self._association.error(failure, call, timeout) from None
         finally:
             operation.close()
 
@@ -242,13 +285,15 @@ class Connection(BaseConnection[Transfer]):
         timeout: float | None,
     ) -> None:
         deadline = deadline_after(timeout)
-        claim = start_transfer(self._rail, call, local, remote, spans, timeout=timeout)
+        claim = start_transfer(self._association, call, local, remote, spans, timeout=timeout)
         try:
             in_time = await self._wait_or_recall(claim.operation, timeout, deadline)
         except Failure as failure:
-            raise self._rail.error(failure, call, timeout) from None
+            raise self._association.error(failure, call, timeout) from None
+        finally:
+            claim.end_loans()
         if not in_time:
-            raise self._rail.timed_out(call, timeout)
-        conclude(self._rail, claim, call, timeout)
+            raise timed_out(self._association, call, timeout)
+        conclude(self._association, claim, call, timeout)
         if _now() > self._waiter.yield_at:
             await self._waiter.take_turns()

@@ -7,23 +7,16 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from rdmacm_core.aio.connection import Connection
-from rdmacm_core.aio.rails import BundledConnection
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.accept_queue import AcceptQueue
 from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
-from rdmacm_core.endpoint.connecting import Connector, bundle_of
+from rdmacm_core.endpoint.connecting import Connector
 from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.listener import ListenerBase, RequestBase
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.bundle import Bundle
 from rdmacm_core.errors import InvalidState, RdmaOSError
 from rdmacm_core.runtime.waiting import deadline_after
 from rdmacm_core.verbs import BufferLike, as_bytes
-
-
-def _connection(accepted: Rail | Bundle) -> Connection:
-    return Connection(accepted) if isinstance(accepted, Rail) else BundledConnection(accepted)
 
 
 class Request(RequestBase):
@@ -41,7 +34,7 @@ class Request(RequestBase):
         self._start_accept(private_data, domain)
         try:
             await self._queue.bell.wait_async(self._is_finished, deadline)
-            return _connection(self._finish_accept(timeout))
+            return Connection(self._finish_accept(timeout))
         except BaseException:
             self._give_up()
             raise
@@ -53,11 +46,11 @@ class Listener(ListenerBase):
     async def accept(self, timeout: float | None = None) -> Connection:
         """As `rdmacm_core.Listener.accept`. Cancelling it loses no client."""
         queue, deadline = self._queue, deadline_after(timeout)
-        while (rail := queue.next_connection()) is None:
+        while (association := queue.next_connection()) is None:
             await queue.bell.wait_async(queue.has_connection, deadline)
             if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return _connection(rail)
+        return Connection(association)
 
     async def get_request(self, timeout: float | None = None) -> Request:
         """As `rdmacm_core.Listener.get_request`. Cancelling it loses no client."""
@@ -156,17 +149,15 @@ def connect(
         connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
         try:
             while True:
-                while (rail := connector.step()) is None:
+                while (association := connector.step()) is None:
                     await connector.bell.wait_async(connector.has_news, connector.wake_at)
-                connection = Connection(rail)
+                connection = Connection(association)
                 try:
                     if connector.in_doubt:
                         await connection.flush(connector.time_left)
                 except RdmaOSError as error:
                     if connector.recover(error):
                         continue
-                if rail.rails_agreed:
-                    connection = BundledConnection(bundle_of(rail))
                 connector.release()
                 return connection
         finally:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import ClassVar
 
-from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.messaging import _native
 from rdmacm_core.messaging._native import OUTCOME_PENDING, Operation
 from rdmacm_core.runtime.service import service
@@ -17,7 +17,7 @@ _STARVED_POLL = 0.005
 
 
 class _LoopPoller:
-    """A loop's poller, for as long as any rail that has waited on that loop lives."""
+    """A loop's poller, for as long as any connection that has waited on that loop lives."""
 
     _of_loop: ClassVar[dict[asyncio.AbstractEventLoop, "_LoopPoller"]] = {}
 
@@ -25,19 +25,19 @@ class _LoopPoller:
         self.loop = loop
         self.native = _native.Poller()
         self.futures: dict[int, list[asyncio.Future[None]]] = {}
-        self._rails = 0
+        self._users = 0
         loop.add_reader(self.native.fileno(), self._run)
 
     @classmethod
     def join(cls, loop: asyncio.AbstractEventLoop) -> "_LoopPoller":
         """This and `leave` need the service lock."""
         poller = cls._of_loop[loop] = cls._of_loop.get(loop) or cls(loop)
-        poller._rails += 1
+        poller._users += 1
         return poller
 
     def leave(self) -> None:
-        self._rails -= 1
-        if not self._rails:
+        self._users -= 1
+        if not self._users:
             del self._of_loop[self.loop]
             with suppress(RuntimeError):  # The loop is closed, and has let go of us.
                 self.loop.call_soon_threadsafe(self._stop)
@@ -53,17 +53,21 @@ class _LoopPoller:
 
 
 class Waiter:
-    """Awaits the operations of one rail."""
+    """Awaits the operations of one connection."""
 
     _last_to_wait = 0
     """Spinning holds up the loop, so it is only for a connection that has it to itself."""
 
-    def __init__(self, rail: Rail) -> None:
-        self._rail = rail
+    def __init__(self, association: Association) -> None:
+        self._association = association
         self._poller: _LoopPoller | None = None
-        self._descriptor = -1
         self._sleepers = 0
         self.yield_at = 0.0
+
+    def check_loop(self) -> None:
+        """Raise if the tasks that wait are another loop's."""
+        if self._sleepers and self._poller and self._poller.loop is not asyncio.get_running_loop():
+            raise _native.Failure(_native.FAILURE_OTHER_LOOP, 0)
 
     async def take_turns(self) -> None:
         await asyncio.sleep(0)
@@ -96,8 +100,8 @@ class Waiter:
         if not poller or poller.loop is not loop:
             poller = self._join(loop)
         if not poller:
-            return await asyncio.sleep(0 if self._rail.ended else _STARVED_POLL)
-        if not operation.watch(poller.native, self._descriptor, token):
+            return await asyncio.sleep(0 if self._association.ended else _STARVED_POLL)
+        if not operation.watch(poller.native, token):
             return
         futures = poller.futures.setdefault(token, [])
         futures.append(future := loop.create_future())
@@ -109,17 +113,17 @@ class Waiter:
                 del poller.futures[token]
 
     def _join(self, loop: asyncio.AbstractEventLoop) -> _LoopPoller | None:
-        """None if the rail has ended, or there is no descriptor left for a poller."""
+        """None if the connection has ended, or there is no descriptor left for a poller."""
         if self._poller and self._sleepers > 1:
             raise _native.Failure(_native.FAILURE_OTHER_LOOP, 0)
         with service.lock, suppress(OSError):
-            if not self._rail.ended:
+            if not self._association.ended:
                 poller = _LoopPoller.join(loop)
                 if self._poller:
                     self._poller.leave()
                 else:
-                    self._rail.at_end.append(self._leave)
-                self._poller, self._descriptor = poller, self._rail.messenger.descriptor_for_loop()
+                    self._association.at_end.append(self._leave)
+                self._poller = poller
                 return poller
         return None
 

@@ -132,5 +132,5 @@ def _finish_at_exit(crashed: bool) -> None:
         stream.give_up()
 
 
-exiting.before_rails.insert(0, _finish_at_exit)  # Before anything closes our connections.
+exiting.before_closing.insert(0, _finish_at_exit)  # Before anything closes our connections.
 os.register_at_fork(after_in_child=_streams.clear)

@@ -25,21 +25,22 @@ from rdmacm_core.address import Address
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
 from rdmacm_core.endpoint.handshake import Arrival, Handshake, HandshakeState, turn_down
 from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters, why_listener_left_idle
+from rdmacm_core.endpoint.joining.admission import Admission, admit_rail
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.pings import KNOCK, Pings
-from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.admission import Admission
-from rdmacm_core.endpoint.rails.bundle import Bundle
-from rdmacm_core.endpoint.screening import Screen, TurnedAway, read_request
+from rdmacm_core.endpoint.screening import Screen, TurnedAway, check_address, read_request
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout, Unauthorized
 from rdmacm_core.events import EventType
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.runtime.throttle import ThrottledLog
 from rdmacm_core.runtime.waiting import Bell, inherited
+from rdmacm_core.transport.ports import PORT_TAKEN
 
 log = logging.getLogger("rdmacm.endpoint")
 
@@ -61,15 +62,15 @@ class AcceptQueue:
         self.bell = Bell()
         self.outcomes = Counter[HandshakeState]()
         self.unauthorized = 0
-        self.open_rails: set[Rail | Bundle] = set()
+        self.connections: set[Association] = set()
         self._screen = Screen(config)
         self._admission = Admission()
-        self._pings = Pings()
+        self._pings = Pings(config)
         self._config = config
         # These two are ordered sets, oldest first.
         self._pending: OrderedDict[Handshake, None] = OrderedDict()
         self._accepting: OrderedDict[Handshake, None] = OrderedDict()
-        self._established: deque[Rail] = deque()
+        self._established: deque[Association] = deque()
         self._taken: set[Handshake] = set()
         """The application has these as Requests, and gets their connections from those."""
         self._by_nonce: dict[bytes, Handshake] = {}
@@ -81,7 +82,14 @@ class AcceptQueue:
         self._log = ThrottledLog(log)
         self._generation = service.generation
         channel = DirectChannel(self._on_event)
-        self.roots = service.run_patiently(lambda: Roots(config, addresses, private_data, channel))
+        open_roots = functools.partial(Roots, config, addresses, private_data, channel)
+        try:
+            self.roots = service.run_patiently(open_roots)
+        except RdmaOSError as error:
+            with service.lock:
+                if error.errno not in PORT_TAKEN or not self._admission.take_over(addresses):
+                    raise
+                self.roots = open_roots()  # At once, or a rail would find nobody listening.
 
     @property
     def closed(self) -> bool:
@@ -116,7 +124,7 @@ class AcceptQueue:
             self._changed()
             return handshake
 
-    def next_connection(self) -> Rail | Bundle | None:
+    def next_connection(self) -> Association | None:
         """Accept the requests that are pending, and return a connection if one is established."""
         with service.lock:
             self.check_open()
@@ -125,24 +133,9 @@ class AcceptQueue:
             if not self._established:
                 return None
             self.bell.set_readable(len(self._established) > 1 or self._may_accept())
-            try:
-                return self.hand_over(rail := self._established.popleft())
-            except RdmaOSError as error:
-                details = rail.local_address, rail.peer_address, error
-                self._log.warning("the listener at %s could not start rails for %s: %s", *details)
-                return None
-
-    def hand_over(self, rail: Rail) -> Rail | Bundle:
-        """What the application's connection is made of. Further rails may join from now on."""
-        rail.hand_over()
-        if not rail.rails_agreed:
-            return rail
-        bundle = Bundle(rail)
-        self._admission.add(bundle)
-        self.open_rails.discard(rail)
-        self.open_rails.add(bundle)
-        bundle.at_end.append(functools.partial(self.open_rails.discard, bundle))
-        return bundle
+            association = self._established.popleft()
+            association.hand_over()
+            return association
 
     def accept(self, handshake: Handshake, private_data: bytes, domain: Domain | None) -> None:
         if len(self._accepting) >= self._connections_left():
@@ -151,7 +144,7 @@ class AcceptQueue:
             self._accepting[handshake] = None
             self._pending.pop(handshake, None)
             try:
-                handshake.accept(private_data, domain)
+                handshake.accept(private_data, Seat(self._config, domain))
             finally:
                 self._changed()
 
@@ -163,11 +156,10 @@ class AcceptQueue:
             self._error = self._error or error or InvalidState("the listener is closed")
             for handshake in [*self._pending, *(self._taken ^ self._accepting.keys())]:
                 handshake.refuse("it has closed", self._error)
-            self._admission.close()
             self._pings.close()
             while self._established:
                 self._established.popleft().abort()
-            self.roots.close()
+            self._admission.close(self.roots)
             self._changed()
             if error is None:
                 self.bell.close()
@@ -188,7 +180,7 @@ class AcceptQueue:
         """None if the request is taken in, else the private data to turn it down with."""
         framed = self._config.framing == "message"
         try:
-            self._screen.check_address(request.id.peer_address)
+            check_address(self._config, request.id.peer_address)
             if framed and request.private_data.startswith(KNOCK):
                 return refusal("it answers pings, and not rping", framed)
             if framed:
@@ -208,7 +200,9 @@ class AcceptQueue:
 
     def _admit_greeting(self, request: Event, greeting: Greeting) -> bytes | None:
         if greeting.kind == Kind.JOIN:
-            return self._admission.admit(request, greeting)
+            return admit_rail(request, greeting, self.roots)
+        if self._error:  # Its ids are open only for rails that join.
+            return refusal("it has closed", True)
         known = self._by_nonce.get(greeting.nonce)
         if greeting.kind in (Kind.RESPONSE, Kind.FOLLOW):
             if not known:  # It is late, or another host has the address that was suggested.
@@ -242,7 +236,7 @@ class AcceptQueue:
         return handshake
 
     def _connections_left(self) -> float:
-        return (self._config.max_connections or math.inf) - len(self.open_rails)
+        return (self._config.max_connections or math.inf) - len(self.connections)
 
     def _places(self) -> float:
         """How many may be accepting. With no connection left, `accept` refuses the pending."""
@@ -260,15 +254,17 @@ class AcceptQueue:
     def _on_finish(self, handshake: Handshake) -> None:
         self.unauthorized += isinstance(handshake.error, Unauthorized)
         self.outcomes[handshake.state] += 1
-        if rail := handshake.winner:
+        if association := handshake.winner:
             self._last_success = time.monotonic()
             why_idle = functools.partial(why_listener_left_idle, handshake.greeting, self.roots)
-            warn_of_idle_adapters(self._config, rail, why_idle)
-            if not rail.ended:
-                self.open_rails.add(rail)
-                rail.observe(self._on_rail_change)
+            warn_of_idle_adapters(self._config, association.first, why_idle)
+            if not association.ended:
+                self.connections.add(association)
+                association.at_end.append(functools.partial(self.connections.discard, association))
+                if association.rejoins and handshake.session:
+                    self._admission.add(association, handshake.session)
             if handshake not in self._taken:
-                self._established.append(rail)
+                self._established.append(association)
         else:
             self._report(handshake)
         self._pending.pop(handshake, None)
@@ -299,10 +295,6 @@ class AcceptQueue:
             code = getattr(error, "errno", None)
             suffix = f" (errno {code})" if code else ""
             self._log.warning(f"the listener at %s could not accept %s: %s{suffix}", *details)
-
-    def _on_rail_change(self, rail: Rail) -> None:
-        if rail.ended:
-            self.open_rails.discard(rail)
 
     def _on_removal(self, root: CmId) -> None:
         if root in self.roots:

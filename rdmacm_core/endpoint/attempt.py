@@ -9,6 +9,7 @@ from rdmacm_core.address import Address, source_for
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.fabrics import new_id
 from rdmacm_core.endpoint.greeting import (
     PROVEN,
@@ -19,10 +20,10 @@ from rdmacm_core.endpoint.greeting import (
     decode_greeting,
     room_for_user,
 )
-from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.paths import Path, setbacks
 from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import (
     ConnectionClosed,
     RdmaOSError,
@@ -63,6 +64,7 @@ class Attempt:
     """Its steps follow its id's events, in the order of the methods here. None of them waits."""
 
     cm_id: CmId | None = None
+    association: Association | None = None
     rail: Rail | None = None
     session: Session | None = None
     answer = Greeting(Kind.ACCEPT)
@@ -72,6 +74,10 @@ class Attempt:
     """The name of the one that it sets out from, once that is known."""
     claimed = False
     """Its fabric has taken the address as its own."""
+    found_nobody = False
+    """The peer's host has said that nothing listens there."""
+    refusal: int | None = None
+    """The kind of the greeting with which the listener has turned it down."""
     is_routed = is_ending = was_passed_over = False
     is_awaited = True
     fallbacks: Sequence["Attempt"] = ()
@@ -122,7 +128,7 @@ class Attempt:
         self.claimed, self.device = True, self.cm_id.device.name
         self.cm_id.resolve_route(_RESOLVE_TIMEOUT)
 
-    def request(self, domain: Domain | None, nonce: bytes, number: int, features: int) -> None:
+    def request(self, seat: Seat, nonce: bytes, number: int, features: int) -> None:
         cm_id, kind, data, key = self.cm_id, self.ask.kind, self.ask.data, self.ask.key
         assert cm_id and cm_id.device
         self._finish_step("resolve_route")
@@ -135,8 +141,7 @@ class Attempt:
         if kind is Kind.KNOCK:  # Whoever answers must find nothing behind this queue pair.
             cm_id.create_qp(max_send_wr=1, max_recv_wr=1)
         else:
-            self.rail = Rail(cm_id, self.config, domain)
-            self.rail.initiator = True
+            self.association, self.rail = seat.take(cm_id, initiator=True)
         self._finish_step("create_qp")
         if self._framed:
             offer = self.rail.greeting(kind) if self.rail else Greeting(kind)
@@ -167,7 +172,7 @@ class Attempt:
     def commit(self) -> Rail:
         """Make this attempt the connection."""
         rail, answer = self.rail, self.answer
-        assert rail
+        assert rail and self.association
         rail.setup = self._steps
         if self._led_by:
             first = self._led_by.answer
@@ -175,9 +180,10 @@ class Attempt:
         if self._framed:
             self.session = Session(self._exchange, answer.number, answer.paths)
             rail.meet(answer, self._depth)
-            rail.commit(self._exchange.commit)
+            self.association.commit(rail, self._exchange.commit)
         else:
             rail.meet(answer.private_data, self._depth)
+            self.association.commit(rail)
         if self.path.is_adapter:
             setbacks.forgive(*self._setback)
         return rail
@@ -187,6 +193,7 @@ class Attempt:
         assert self.cm_id
         error, self.was_passed_over = event.to_error(""), self.cm_id.backend is None
         if not isinstance(error, Rejected):
+            self.found_nobody = isinstance(error, Refused)
             return reworded(error, str(error).removeprefix(": "))
         data, status = event.private_data, event.status
         rejected = f"connecting by {self}: the peer rejected the request"
@@ -201,7 +208,7 @@ class Attempt:
             cause = event.detail or f"status {status}"
             message = f"the request was turned down, but not by an rdmacm listener ({cause})"
             return Refused(message, status=status, private_data=data)
-        data = greeting.private_data
+        data, self.refusal = greeting.private_data, greeting.kind
         if greeting.kind == Kind.REJECT:
             reason = f" with {data!r}" if data else ""
             return Rejected(rejected + reason, status=status, private_data=data)

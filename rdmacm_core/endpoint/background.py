@@ -7,11 +7,9 @@ from concurrent.futures import Future
 from functools import partial
 
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.connecting import Connector, bundle_of
+from rdmacm_core.endpoint.connecting import Connector
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.connection import BundledConnection
 from rdmacm_core.errors import RdmaError, RdmaOSError
 from rdmacm_core.runtime.service import Timer, service
 
@@ -51,33 +49,31 @@ class BackgroundConnect:
             self._timer.cancel()
         connector = self._connector
         try:
-            rail = connector.step()
+            association = connector.step()
         except RdmaError as error:
             return self._finish(error)
         except OSError as error:
             return self._finish(RdmaOSError(str(error), error.errno))
-        if rail is None:
+        if association is None:
             if connector.wake_at < math.inf:
                 self._timer = service.call_later(connector.wake_at - time.monotonic(), self._step)
         elif connector.in_doubt:
-            self._is_confirming, connection = True, Connection(rail)
+            self._is_confirming, connection = True, Connection(association)
             flush = partial(connection.flush, connector.time_left)
-            service.run_blocking(flush, partial(self._on_flushed, rail, connection))
+            service.run_blocking(flush, partial(self._on_flushed, connection))
         else:
-            self._succeed(rail, Connection(rail))
+            self._succeed(Connection(association))
 
-    def _on_flushed(self, rail: Rail, connection: Connection, flushed: Future[None]) -> None:
+    def _on_flushed(self, connection: Connection, flushed: Future[None]) -> None:
         self._is_confirming = False
         if self._is_closed:
             return
         error = flushed.exception()
         if isinstance(error, RdmaOSError) and self._connector.recover(error):
             return self._step()
-        self._succeed(rail, connection)
+        self._succeed(connection)
 
-    def _succeed(self, rail: Rail, connection: Connection) -> None:
-        if rail.rails_agreed:
-            connection = BundledConnection(bundle_of(rail))
+    def _succeed(self, connection: Connection) -> None:
         self._connector.release()
         self._finish(connection)
 

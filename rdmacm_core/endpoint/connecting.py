@@ -13,21 +13,19 @@ import errno
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from rdmacm_core.address import Address
 from rdmacm_core.config import EndpointConfig, resolve
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.attempt import Ask, Attempt, reworded
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target, fabrics_for, is_shortcut, named_transports
 from rdmacm_core.endpoint.greeting import Kind
+from rdmacm_core.endpoint.joining.dialer import start_dialing
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.paths import Path, why_pinned
-from rdmacm_core.endpoint.proofs import Session
+from rdmacm_core.endpoint.paths import why_pinned
 from rdmacm_core.endpoint.race import Plan, Race
-from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.bundle import Bundle
-from rdmacm_core.endpoint.rails.connection import BundledConnection
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import (
     ConfigError,
     DeviceRemoved,
@@ -49,21 +47,12 @@ log = logging.getLogger("rdmacm.endpoint")
 SLOW_HANDSHAKE = 0.25
 """Seconds. No listener drops a client within 1 s, unless its `handshake_timeout` says so."""
 MAX_RECONNECTS = 8
-JOIN_TIMEOUT = 3.0
-"""A further rail is dialled afresh after this long, before its transport backs off by itself."""
 
 _KEPT_TYPES = (Refused, Timeout, DeviceRemoved, InvalidArgument)
 
 
-class Join(NamedTuple):
-    """A further rail's path, and the key of its connection."""
-
-    path: Address | Path
-    key: bytes
-
-
 class Connector:
-    """Call `step` until it gives a rail, waiting between on `bell` for `has_news` or `wake_at`."""
+    """Call `step` until it succeeds, and wait between on `bell` for `has_news` or `wake_at`."""
 
     def __init__(
         self,
@@ -72,21 +61,17 @@ class Connector:
         data: BufferLike,
         domain: Domain | None,
         *,
-        join: Join | None = None,
         ping: bool = False,
         on_news: Callable[[], object] | None = None,
     ) -> None:
-        """With `join`, it tries that path alone and once, for a further rail of a connection."""
         if not config.addresses:
             raise ConfigError("connect needs an address: give a URL, or set address in the config")
         for address in config.addresses:
             if not address.port and not address.opaque:
                 raise ConfigError(f"{address.host} has no port: write it as host:port")
         self.bell = Bell()
-        self.session: Session | None = None
-        """That of the rail that `step` gave, with message framing."""
         self.in_doubt = False
-        """The listener may have dropped the rail that `step` gave: flush it, and `recover`."""
+        """The listener may have dropped what `step` gave: flush it, and `recover`."""
         self._config, self._ring = config, on_news or self.bell.ring
         data = data if type(data) is bytes else bytes(as_bytes(data))
         self._timeout = config.connect_timeout if timeout is None else timeout
@@ -96,21 +81,17 @@ class Connector:
         # If all are absent they are asked anyway, since their refusals say more.
         self._absent = absent if len(absent) < len(fabrics) else {}
         fabrics = [fabric for fabric in fabrics if fabric not in self._absent]
-        if join:
-            ask, targets, asks_for_paths = Ask(Kind.JOIN, data, join.key), (join.path,), True
-            self._plan = Plan(config, ask, domain, targets, fabrics, asks_for_paths, self._deadline)
-        else:
-            secret = next(iter(config.load_secrets()), b"")
-            kind = Kind.PING if ping else Kind.KNOCK if secret and domain else Kind.REQUEST
-            has_adapter = any(fabric.spec.name == "kernel" for fabric in fabrics)
-            asks = config.rails > 1 or config.reconnect or (has_adapter and not why_pinned(config))
-            ask = Ask(kind, data, secret)
-            self._plan = Plan(config, ask, domain, config.addresses, fabrics, asks, self._deadline)
+        secret = next(iter(config.load_secrets()), b"")
+        kind = Kind.PING if ping else Kind.KNOCK if secret and domain else Kind.REQUEST
+        has_adapter = any(fabric.spec.name == "kernel" for fabric in fabrics)
+        asks = config.rails > 1 or config.reconnect or (has_adapter and not why_pinned(config))
+        seat, ask = Seat(config, domain), Ask(kind, data, secret)
+        self._plan = Plan(seat, ask, config.addresses, fabrics, asks, self._deadline)
         self._winner: Attempt | None = None
-        self._retries_left = 0 if join else config.connect_retries
+        self._retries_left = config.connect_retries
         self._backoff = config.retry_backoff
         self._reconnects_left = MAX_RECONNECTS
-        self._patient = not join
+        self._patient = True
         self._race = Race(self._plan, 0, self._patient, self._ring)
 
     def has_news(self) -> bool:
@@ -124,7 +105,7 @@ class Connector:
     def time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
-    def step(self) -> Rail | None:
+    def step(self) -> Association | None:
         """Do all that can be done now. Returns the connection, or raises why there is none."""
         with service.lock:
             while not (winner := self._race.step()):
@@ -137,7 +118,7 @@ class Connector:
             return self._on_win(winner)
 
     def recover(self, error: RdmaOSError) -> bool:
-        """After a failed flush: True to `step` again, and False if the rail is good after all."""
+        """After a failed flush: True to `step` again, and False if it is good after all."""
         winner = self._winner
         assert winner and winner.rail
         if winner.rail.heard:  # The peer's application had it, and has been quick to close it.
@@ -151,30 +132,33 @@ class Connector:
         return True
 
     def release(self) -> None:
-        """The rail that `step` gave is the caller's from now on."""
+        """What `step` gave is the caller's from now on."""
         self._winner = None
 
     def close(self) -> None:
         """End every attempt, but for one that was released."""
         with service.lock:
             self._race.close()
-            if self._winner and self._winner.rail:
-                self._winner.rail.abort()
+            if self._winner and self._winner.association:
+                self._winner.association.abort()
             self._winner = None
 
-    def _on_win(self, attempt: Attempt) -> Rail:
-        rail = attempt.rail
-        assert rail
-        self._winner, self.session = attempt, attempt.session
+    def _on_win(self, attempt: Attempt) -> Association:
+        association = attempt.association
+        assert association
+        self._winner = attempt
         slow = time.monotonic() - self._race.began > SLOW_HANDSHAKE
-        ending = bool(rail.refresh() or attempt.is_ending)
-        self.in_doubt = self._config.framing == "message" and (slow or ending)
+        ending = bool(association.refresh() or attempt.is_ending)
+        # Rails can join only once the listener knows the connection.
+        self.in_doubt = association.framed and (slow or ending or association.rejoins)
         if not is_shortcut(self._config, fabric := attempt.path.fabric):
             note_fallback(
                 fabric, [*self._race.causes, *self._race.passed_over, *self._absent.items()]
             )
-        rail.hand_over()
-        return rail
+        association.hand_over()
+        if attempt.session:
+            start_dialing(association, attempt.session, attempt.path)
+        return association
 
     def _reconnect(self) -> bool:
         """Start again after the listener has dropped us, and not wait for what made it do so."""
@@ -217,26 +201,12 @@ class Connector:
         in_full = named_transports(self._config) or not failed
         shown = [*failed, *passed_over, *absent] if in_full else failed
         details = "; ".join(f"{attempt}: {error}" for attempt, error in shown)
-        addresses = (it.address if isinstance(it, Path) else it for it in self._plan.targets)
-        targets = ", ".join(str(address.on(None)) for address in addresses)
+        targets = ", ".join(str(address.on(None)) for address in self._config.addresses)
         message = f"cannot connect to {targets}: {details}"
         errors = [error for _, error in causes]
         if len({type(error) for error in errors}) == 1 and type(errors[0]) in _KEPT_TYPES:
             return reworded(errors[0], message)
         return Unreachable(message, errors[0].errno if len(errors) == 1 else None)
-
-
-def bundle_of(first: Rail) -> Bundle:
-    """Start the client's end of a connection on which both ends have agreed to have rails."""
-    config = first.config
-
-    def dial(path: Address, data: bytes, on_news: Callable[[], object]) -> Connector:
-        timeout = min(config.connect_timeout, JOIN_TIMEOUT)
-        join = Join(path, b"")
-        return Connector(config, timeout, data, first.domain, join=join, on_news=on_news)
-
-    with service.lock:
-        return Bundle(first, dial)
 
 
 @signals.deferring
@@ -270,9 +240,9 @@ def ping(config: EndpointConfig, timeout: float | None = None) -> Connection:
 def _drive(connector: Connector) -> Connection:
     try:
         while True:
-            while (rail := connector.step()) is None:
+            while (association := connector.step()) is None:
                 connector.bell.wait(connector.has_news, connector.wake_at)
-            connection = Connection(rail)
+            connection = Connection(association)
             try:
                 if connector.in_doubt:
                     with signals.allowed:
@@ -280,8 +250,6 @@ def _drive(connector: Connector) -> Connection:
             except RdmaOSError as error:
                 if connector.recover(error):
                     continue
-            if rail.rails_agreed:
-                connection = BundledConnection(bundle_of(rail))
             connector.release()
             return connection
     finally:

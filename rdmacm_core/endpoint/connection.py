@@ -1,7 +1,7 @@
 """The connection: what blocking and asyncio connections share, and the blocking one.
 
-A connection holds its rail and little else. A send or a receive is one call into the Messenger,
-waiting included, so a signal handler that breaks into it may use the same connection.
+A connection holds its association and little else. A send or a receive is one call into the
+Messenger, waiting included, so a signal handler that breaks into it may use the same connection.
 """
 
 import time
@@ -10,20 +10,20 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, Self, TypeVar
 
 from rdmacm_core.address import Address
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.exiting import cover_worker
-from rdmacm_core.endpoint.memory import Buffers, Claim, Region, RemoteRegion, locate, parts_of
-from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.failures import timed_out
+from rdmacm_core.endpoint.memory import Buffers, Region, RemoteRegion, locate, revoke, whole
+from rdmacm_core.endpoint.registrations import Claim
+from rdmacm_core.endpoint.spans import Regions, RemoteRegions, Spans
 from rdmacm_core.endpoint.stats import RailInfo, Stats
 from rdmacm_core.endpoint.transfer import (
     BaseTransfer,
-    Regions,
-    RemoteRegions,
-    Spans,
     Transfer,
     conclude,
     start_transfer,
 )
-from rdmacm_core.errors import InvalidArgument, RdmaOSError, Unsupported
+from rdmacm_core.errors import RdmaOSError, Unsupported
 from rdmacm_core.messaging._native import (
     OPERATION_FLUSH,
     OPERATION_PEEK,
@@ -51,58 +51,60 @@ class BaseConnection(ABC, Generic[T]):
 
     _released = False
 
-    def __init__(self, rail: Rail) -> None:
-        self._rail = rail
-        self._native = rail.native
+    def __init__(self, association: Association) -> None:
+        self._association = association
+        self._native, self._first = association.native, association.first
         self._transfers: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
         cover_worker()
 
     @property
     def transport(self) -> str:
         """The transport's name, such as "iwarp"."""
-        return self._rail.transport
+        return self._first.transport
 
     @property
     def backend(self) -> str:
         """Either "kernel", for a device, or "soft"."""
-        return self._rail.backend
+        return self._first.backend
 
     @property
     def device(self) -> str:
         """The device's name."""
-        return self._rail.device.name
+        return self._first.device.name
 
     @property
     def capabilities(self) -> Capabilities:
         """What the device can do."""
-        return self._rail.device.capabilities
+        return self._first.device.capabilities
 
     @property
     def local_address(self) -> Address:
         """This end's address."""
-        return self._rail.local_address
+        return self._first.local_address
 
     @property
     def peer_address(self) -> Address:
         """The other end's address."""
-        return self._rail.peer_address
+        return self._first.peer_address
 
     @property
     def rails(self) -> tuple[RailInfo, ...]:
-        """The paths that the connection uses or has used: one, unless both ends set `rails`."""
-        if self._rail.inherited:
+        """The paths that the connection uses or has used: one, unless both ends allow more."""
+        if self._association.inherited:
             raise inherited("connection")
-        return (self._rail.info(),)
+        with service.lock:
+            self._association.refresh()
+            return self._association.history.infos()
 
     @property
     def private_data(self) -> bytes:
         """What the peer gave to `connect` or `accept`."""
-        return self._rail.peer_data
+        return self._first.peer.private_data
 
     @property
     def closed(self) -> bool:
         """True once either side has ended the connection. Messages may still be left to read."""
-        return self._rail.refresh() is not None
+        return self._association.refresh() is not None
 
     @property
     def close_reason(self) -> RdmaOSError | None:
@@ -110,17 +112,19 @@ class BaseConnection(ABC, Generic[T]):
 
         It is a `PeerClosed` if the peer closed in good order.
         """
-        cause = self._rail.refresh()
-        return cause and self._rail.worded(cause)
+        cause = self._association.refresh()
+        return cause and self._association.worded(cause)
 
     @property
     def stats(self) -> Stats:
         """The connection's counters, as they are now. They outlast its end."""
-        rail = self._rail
+        association = self._association
         try:
-            status = rail.messenger.status()
+            status = association.messenger.status()
         except Failure as failure:
-            raise rail.error(failure, "stats", None) from None
+            raise association.error(failure, "stats", None) from None
+        with service.lock:
+            retransmits = association.history.retransmits()
         return Stats(
             messages_sent=status.messages_sent,
             messages_received=status.messages_received,
@@ -129,8 +133,8 @@ class BaseConnection(ABC, Generic[T]):
             bytes_read=status.bytes_read,
             bytes_written=status.bytes_written,
             credit_waits=status.credit_waits,
-            retransmits=rail.retransmits(),
-            setup=dict(rail.setup),
+            retransmits=retransmits,
+            setup=dict(self._first.setup),
         )
 
     def fileno(self) -> int:
@@ -142,7 +146,7 @@ class BaseConnection(ABC, Generic[T]):
         try:
             return -1 if self._released else self._native.descriptor()
         except Failure as failure:
-            raise self._rail.error(failure, "fileno", None) from None
+            raise self._association.error(failure, "fileno", None) from None
 
     def register(self, buffer: BufferLike, access: str = "") -> Region:
         """Register a buffer for READ and WRITE, until the region or the connection is closed.
@@ -151,8 +155,9 @@ class BaseConnection(ABC, Generic[T]):
         by `register_dmabuf`. Raises `InvalidArgument` for a buffer that is unfit, and
         `RdmaOSError` if the device cannot lock it.
         """
-        self._rail.check_open()
-        return self._rail.registrar.register(buffer, access, [self._rail.pd])
+        self._association.check_open()
+        reach, framed = self._association.reach, self._association.framed
+        return whole(reach.registrar.register(buffer, access, reach.pds, framed))
 
     def register_dmabuf(
         self,
@@ -175,13 +180,26 @@ class BaseConnection(ABC, Generic[T]):
     def export(self, region: Region) -> RemoteRegion:
         """Return what the peer needs to READ or WRITE a region of this connection or its domain.
 
-        Raises `InvalidArgument` if the region allows the peer nothing, or is another's.
+        For a slice, the token reaches those bytes and no others. The same bytes give the same token
+        until it is revoked. Raises `InvalidArgument` if the region allows the peer nothing or is
+        another's, and `RdmaOSError` if the device cannot lock it or there are too many exports.
         """
-        self._rail.check_open()
-        local, rkey = locate(region, self._rail.owners, self._rail.pd)
-        if not region.access:
-            raise InvalidArgument("the region allows a peer nothing: register it with an access")
-        return RemoteRegion(local.address, rkey, local.length)
+        association, reach = self._association, self._association.reach
+        association.check_open()
+        registration, part = locate(region, reach.owners)
+        token = registration.owner.export(registration, part, reach.pds, framed=association.framed)
+        if association.lends and association.framed:
+            self._native.expect_question()
+        return RemoteRegion(*token, len(region))
+
+    def revoke(self, token: RemoteRegion) -> None:
+        """End the export that a token, or a slice of one, is of. The region stays open.
+
+        No peer touches the bytes by it after this returns, and it never waits for one. A second
+        call does nothing. Raises `InvalidArgument` for a live token of another connection.
+        """
+        association = self._association
+        revoke(association.reach.owners, token, None if association.framed else self._first.pd)
 
     def start_read(
         self,
@@ -197,7 +215,7 @@ class BaseConnection(ABC, Generic[T]):
         None for each pair whole; N x (local offset, remote offset, length), which applies to every
         pair; or N x 4, with the pair's index first. `notify` reaches the peer as a message once
         the transfer has finished, and never if it was cancelled or failed. A bad span or pair
-        raises `InvalidArgument` before any byte moves.
+        raises `InvalidArgument` before any byte moves, and so does `wait` for a stale token.
         """
         return self._start_held("read", local, remote, spans, notify)
 
@@ -221,9 +239,9 @@ class BaseConnection(ABC, Generic[T]):
         It has seen a transfer end once that has come from here, or its `done`, `wait` or `cancel`
         has said so.
         """
-        if self._rail.inherited:
+        if self._association.inherited:
             return []
-        self._rail.refresh()
+        self._association.refresh()
         found = map(self._transfers.get, iter(self._native.next_finished, 0))
         return [transfer for transfer in found if transfer is not None]
 
@@ -231,14 +249,14 @@ class BaseConnection(ABC, Generic[T]):
         """End the connection at once. What was sent may not arrive."""
         with signals.deferred:
             self._release_descriptor()
-            self._rail.abort()
+            self._association.abort()
 
     def __repr__(self) -> str:
         return f"<Connection {self.local_address} to {self.peer_address}{' closed' * self.closed}>"
 
     def __del__(self, service: Any = service) -> None:
-        if not (self._rail.cause or self._rail.bundled):
-            service.call_soon(self._rail.close_in_background)
+        if not self._association.cause:
+            service.call_soon(self._association.close_in_background)
 
     @abstractmethod
     def _new_transfer(self, claim: Claim, call: str) -> T: ...
@@ -251,7 +269,7 @@ class BaseConnection(ABC, Generic[T]):
         spans: Spans | None,
         notify: BufferLike | None,
     ) -> T:
-        claim = start_transfer(self._rail, call, local, remote, spans, notify, held=True)
+        claim = start_transfer(self._association, call, local, remote, spans, notify, held=True)
         transfer = self._new_transfer(claim, call)
         self._transfers[claim.operation.serial] = transfer
         claim.operation.enlist()  # Only now, or another thread could ask for it too soon.
@@ -261,35 +279,35 @@ class BaseConnection(ABC, Generic[T]):
         self, buffers: Buffers, timeout: float | None, *, writable: bool
     ) -> tuple[Any, bool]:
         """The buffers as the Messenger takes them, and whether it may show any to an adapter."""
-        rail = self._rail
-        direct = not rail.messenger.movable and timeout != 0 and not rail.cause
-        return parts_of(buffers, rail.owners, rail.pd if direct else None, writable)
+        association = self._association
+        lend = association.lends and timeout != 0 and not association.cause
+        return association.reach.parts(buffers, writable=writable, lend=lend)
 
     def _start(self, kind: int, parts: Any, call: str) -> Operation:
         try:
             return self._native.start(kind, parts, PATIENCE_NONE)
         except Failure as failure:
-            raise self._rail.error(failure, call, None) from None
+            raise self._association.error(failure, call, None) from None
 
     def _check_can_ping(self) -> None:
-        self._rail.check_open()
-        if not self._rail.confirms_by_read:
-            raise Unsupported(f"{self._rail} has no READ, which is what a ping is")
+        self._association.check_open()
+        if not self._first.reads:
+            raise Unsupported(f"{self._association} has no READ, which is what a ping is")
 
     def _begin_close(self, timeout: float | None, abruptly: bool) -> tuple[Operation, float] | None:
         """The farewell and how long to wait for it, unless there is nothing to wait for."""
         deadline_after(timeout)
         self._release_descriptor()
-        if not (farewell := self._rail.begin_close(abruptly=abruptly)):
+        if not (farewell := self._association.begin_close(abruptly=abruptly)):
             return None
-        linger = timeout or self._rail.config.linger
-        if timeout == 0 or on_library_thread():
-            self._rail.linger_in_background(linger)
+        linger = timeout or self._association.config.linger
+        if timeout == 0 or on_library_thread() or self._association.owes_only_a_goodbye:
+            self._association.linger_in_background(linger)
             return None
         return farewell, linger
 
     def _release_descriptor(self) -> None:
-        if not self._rail.inherited:
+        if not self._association.inherited:
             self._released = True
             self._native.close_descriptor()
 
@@ -316,14 +334,14 @@ class Connection(BaseConnection[Transfer]):
         try:
             self._native.call(OPERATION_SEND, data, timeout)
         except Failure as failure:
-            raise self._rail.error(failure, "send", timeout) from None
+            raise self._association.error(failure, "send", timeout) from None
 
     def recv(self, timeout: float | None = None) -> bytearray:
         """Return the next whole message. `Timeout` loses nothing."""
         try:
             return self._native.call(OPERATION_RECEIVE, None, timeout)  # type: ignore[no-any-return]
         except Failure as failure:
-            raise self._rail.error(failure, "recv", timeout) from None
+            raise self._association.error(failure, "recv", timeout) from None
 
     def recv_into(self, buffers: Buffers, timeout: float | None = None) -> int:
         """Fill a buffer or a `Region`, or a list of them, with the next message.
@@ -337,7 +355,7 @@ class Connection(BaseConnection[Transfer]):
         try:
             return self._native.call(OPERATION_RECEIVE, buffers, timeout)  # type: ignore[no-any-return]
         except Failure as failure:
-            raise self._rail.error(failure, "recv_into", timeout) from None
+            raise self._association.error(failure, "recv_into", timeout) from None
 
     def poll(self, timeout: float | None = 0) -> bool:
         """Return whether `recv` would not wait: there is a message, or the connection has ended."""
@@ -345,7 +363,7 @@ class Connection(BaseConnection[Transfer]):
             self._native.call(OPERATION_PEEK, None, timeout)
         except Failure as failure:
             if failure.args[0] not in (OUTCOME_ENDED, OUTCOME_CANCELLED):
-                raise self._rail.error(failure, "poll", timeout) from None
+                raise self._association.error(failure, "poll", timeout) from None
             return self.closed
         return True
 
@@ -394,8 +412,9 @@ class Connection(BaseConnection[Transfer]):
     def close(self, timeout: float | None = None) -> None:
         """Wait until the peer has what was sent, for at most `timeout` or the `linger` setting.
 
-        Raises if a live peer may lack some of it. Transfers that are still open fail. With
-        `timeout=0`, or in a `CmId`'s handler, the wait goes on in the background.
+        Transfers that `start_read` and `start_write` began get that time too. Raises if a live peer
+        may lack something, or a transfer had to be cut short. With `timeout=0`, or in a `CmId`'s
+        handler, the wait goes on in the background.
         """
         self._close(timeout, abruptly=False)
 
@@ -417,19 +436,19 @@ class Connection(BaseConnection[Transfer]):
             with signals.allowed:
                 farewell.wait(linger)
         except BaseException:
-            self._rail.linger_in_background(linger)
+            self._association.linger_in_background(linger)
             raise
-        if error := self._rail.finish_close(linger):
+        if error := self._association.finish_close(linger):
             raise error
 
     def _new_transfer(self, claim: Claim, call: str) -> Transfer:
-        return Transfer(self._rail, claim, call)
+        return Transfer(self._association, claim, call)
 
     def _call(self, kind: int, call: str, timeout: float | None) -> None:
         try:
             self._native.call(kind, None, timeout)
         except Failure as failure:
-            raise self._rail.error(failure, call, timeout) from None
+            raise self._association.error(failure, call, timeout) from None
 
     def _call_lending(self, kind: int, parts: Any, call: str, timeout: float | None) -> Any:
         """An adapter may have the buffers, so giving up takes a wait of its own."""
@@ -439,7 +458,7 @@ class Connection(BaseConnection[Transfer]):
             self._wait_or_recall(operation, timeout)
             return operation.result()
         except Failure as failure:
-            raise self._rail.error(failure, call, timeout) from None
+            raise self._association.error(failure, call, timeout) from None
         finally:
             operation.close()
 
@@ -452,10 +471,13 @@ class Connection(BaseConnection[Transfer]):
         timeout: float | None,
     ) -> None:
         deadline_after(timeout)
-        claim = start_transfer(self._rail, call, local, remote, spans, timeout=timeout)
-        if not self._wait_or_recall(claim.operation, timeout):
-            raise self._rail.timed_out(call, timeout)
-        conclude(self._rail, claim, call, timeout)
+        claim = start_transfer(self._association, call, local, remote, spans, timeout=timeout)
+        try:
+            if not self._wait_or_recall(claim.operation, timeout):
+                raise timed_out(self._association, call, timeout)
+        finally:
+            claim.end_loans()
+        conclude(self._association, claim, call, timeout)
 
     def _wait_or_recall(self, operation: Operation, timeout: float | None) -> bool:
         """False if it timed out, and the connection had to end to stop it."""
@@ -463,6 +485,6 @@ class Connection(BaseConnection[Transfer]):
             if operation.wait(timeout):
                 return True
         except BaseException:
-            self._rail.recall(operation)
+            self._association.recall(operation)
             raise
-        return self._rail.recall(operation)
+        return self._association.recall(operation)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rdmacm_core.endpoint.rail import RailState, live_rails
+from rdmacm_core.endpoint.association import Association, State, live
 from rdmacm_core.runtime.service import service
 
 log = logging.getLogger("rdmacm.endpoint")
@@ -15,25 +15,32 @@ log = logging.getLogger("rdmacm.endpoint")
 _POLL_INTERVAL = 0.001
 _worker_generation = -1
 
-before_rails: list[Callable[[bool], None]] = []
-"""These close what is built on rails, and are told whether the program has crashed."""
+before_closing: list[Callable[[bool], None]] = []
+"""These close what is built on connections, and are told whether the program has crashed."""
 
 
 def _close_all(crashed: bool) -> None:
-    for close in before_rails:
+    for close in before_closing:
         close(crashed)
     with service.lock:
-        rails = list(live_rails)
+        associations = list(live)
         began = time.monotonic()
-        for rail in rails:
-            if rail.state is RailState.OPEN:
-                rail.close_in_background(abruptly=crashed)
-    for rail in rails:
-        while rail.state is RailState.CLOSING and time.monotonic() < began + rail.config.linger:
-            time.sleep(_POLL_INTERVAL)
-        if rail.state is RailState.CLOSING and (error := rail.finish_close(rail.config.linger)):
-            log.warning("%s", error)
-        rail.abort()
+        for association in associations:
+            if association.state is State.OPEN:
+                association.close_in_background(abruptly=crashed)
+    for association in associations:
+        _finish(association, began)
+
+
+def _finish(association: Association, began: float) -> None:
+    linger = association.config.linger
+    while association.state is State.CLOSING and time.monotonic() < began + linger:
+        if association.owes_only_a_goodbye:
+            break
+        time.sleep(_POLL_INTERVAL)
+    if association.state is State.CLOSING and (error := association.finish_close(linger)):
+        log.warning("%s", error)
+    association.abort()
 
 
 class _AfterExitHandlers:

@@ -64,6 +64,8 @@ class Kind(IntEnum):
     """The two ends have no secret in common. It says why, as text."""
     CHALLENGE = 6
     """The listener's yes, which it will repeat to a RESPONSE."""
+    UNKNOWN = 7
+    """The listener has no such connection to join."""
 
     REQUEST = 8
     KNOCK = 9

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.greeting import (
     PATHS,
     RAILS,
@@ -29,9 +30,9 @@ from rdmacm_core.endpoint.greeting import (
     room_for_paths,
     room_for_user,
 )
-from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.endpoint.suggestions import encode_suggestions, suggest
 from rdmacm_core.errors import ConnectionClosed, InvalidState, RdmaError, Unauthorized
@@ -74,12 +75,12 @@ class Handshake:
         self,
         config: EndpointConfig,
         request: Event,
-        asked: Exchange | Greeting | None,
+        exchange: Exchange | None,
         on_finish: Callable[["Handshake"], None],
         roots: Iterable[CmId] = (),
     ) -> None:
         """`roots` are the listener's ids, whose addresses it may suggest."""
-        first, exchange = request.id, Exchange(asked) if isinstance(asked, Greeting) else asked
+        first = request.id
         assert first.peer_address and first.local_address and first.device
         self.state = HandshakeState.PENDING
         self.greeting = exchange.request if exchange else None
@@ -90,7 +91,7 @@ class Handshake:
         self.attempts = 0
         self.keys: list[bytes] = []
         """Those that our answers have given, under which further attempts may come."""
-        self.winner: Rail | None = None
+        self.winner: Association | None = None
         self.session: Session | None = None
         """The winner's, with message framing."""
         self.error: RdmaError | None = None
@@ -102,10 +103,10 @@ class Handshake:
         self._on_finish, self._roots = on_finish, roots
         self._proven = bool(exchange and exchange.proven)
         self._requests: dict[CmId, Arrival] = {}
-        self._rails: dict[Rail, Exchange | None] = {}
+        self._rails: dict[Rail, tuple[Association, Exchange | None]] = {}
         self._responses_due = 0
         self._answer = b""
-        self._domain: Domain | None = None
+        self._seat = Seat(config)
         self.add_attempt(Arrival(request, exchange))
 
     @property
@@ -131,9 +132,9 @@ class Handshake:
             cm_id.close()
             self._fail_if_last(ConnectionClosed(f"the client at {self.peer_address} gave up"))
 
-    def accept(self, private_data: bytes, domain: Domain | None) -> None:
+    def accept(self, private_data: bytes, seat: Seat) -> None:
         self.state, self.accepted_at = HandshakeState.ACCEPTING, time.monotonic()
-        self._answer, self._domain = private_data, domain
+        self._answer, self._seat = private_data, seat
         self._accept_requests()
 
     def reject(self, private_data: bytes) -> None:
@@ -172,12 +173,12 @@ class Handshake:
 
     def _must_challenge(self, exchange: Exchange) -> bool:
         if exchange.request.kind == Kind.REQUEST:
-            return exchange.proven and self._domain is not None
+            return exchange.proven and self._seat.domain is not None
         return exchange.request.kind == Kind.KNOCK
 
     def _accept(self, arrival: Arrival) -> Rail:
         cm_id, asked, exchange = arrival.event.id, arrival.event.param, arrival.exchange
-        rail = Rail(cm_id, self._config, self._domain)
+        association, rail = self._seat.take(cm_id, initiator=False)
         try:
             # Only the first attempt need bring the client's data.
             offer = exchange and exchange.request._replace(private_data=self.private_data)
@@ -193,7 +194,7 @@ class Handshake:
             if exchange and answer.paths:
                 self.keys.append(exchange.next_key)
             rail.observe(self._on_rail_change)
-            self._rails[rail] = exchange
+            self._rails[rail] = association, exchange
         except BaseException as error:
             rail.end(ConnectionClosed(str(error)))
             raise
@@ -216,13 +217,13 @@ class Handshake:
         if rail not in self._rails:
             return
         if ready:
-            self._on_commit(rail, self._rails.pop(rail))
+            self._on_commit(rail, *self._rails.pop(rail))
         elif ended := rail.ended:
             del self._rails[rail]
             message = f"the handshake with {self.peer_address} failed: {ended}"
             self._fail_if_last(type(ended)(message, ended.errno))
 
-    def _on_commit(self, rail: Rail, exchange: Exchange | None) -> None:
+    def _on_commit(self, rail: Rail, association: Association, exchange: Exchange | None) -> None:
         if exchange:
             try:
                 exchange.take_commit(rail.proof)
@@ -231,7 +232,13 @@ class Handshake:
                 rail.end(error)
                 return self._fail_if_last(error, HandshakeState.REFUSED)
             self.session = Session(exchange, self._config.rails)
-        self.winner = rail
+        try:
+            association.admit(rail)
+        except (RdmaError, OSError, MemoryError) as raised:
+            failure = as_rdma_error(raised) or ConnectionClosed(str(raised))
+            rail.end(ConnectionClosed(str(failure)))
+            return self._fail_if_last(failure)
+        self.winner = association
         rail.setup["handshake"] = time.monotonic() - self.accepted_at - rail.setup["create_qp"]
         self._finish(HandshakeState.ESTABLISHED, None, _ANOTHER_HAS_WON)
 

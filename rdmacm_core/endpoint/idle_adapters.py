@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
@@ -45,7 +46,9 @@ def warn_of_idle_adapters(config: EndpointConfig, rail: Rail, why_idle: WhyIdle)
     key, now = (sysfs_root(), *map(str, passed_over)), time.monotonic()
     if now < _next_look.get(key, 0):
         return
-    causes = [cause for fabric in passed_over for cause in _causes(config, fabric, why_idle)]
+    causes = []
+    with suppress(OSError):  # A process that is out of descriptors still has its connection.
+        causes = [cause for fabric in passed_over for cause in _causes(config, fabric, why_idle)]
     _next_look[key] = math.inf if causes else now + LOOK_INTERVAL
     if causes:
         log.warning("%s leaves this host's adapters idle: %s", rail, "; ".join(causes))

@@ -9,14 +9,12 @@ from typing import Any, Self
 from rdmacm_core.address import NAME_TIMEOUT, Address
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.accept_queue import AcceptQueue
+from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.rails.bundle import Bundle
-from rdmacm_core.endpoint.rails.connection import BundledConnection
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.events import checked_private_data
 from rdmacm_core.runtime import signals
@@ -72,7 +70,7 @@ class ListenerBase:
                 refused=outcomes[HandshakeState.REFUSED] + outcomes[HandshakeState.REJECTED],
                 failed=outcomes[HandshakeState.FAILED],
                 waiting=self._queue.waiting,
-                open=len(self._queue.open_rails),
+                open=len(self._queue.connections),
                 unauthorized=self._queue.unauthorized,
             )
 
@@ -83,7 +81,11 @@ class ListenerBase:
             return self._queue.bell.fileno()
 
     def close(self) -> None:
-        """Stop listening, and refuse the clients that wait. Accepted connections live on."""
+        """Stop listening, and refuse the clients that wait. Accepted connections live on.
+
+        Those with `rails` or `reconnect` can still mend, so the port is kept until they have ended.
+        A new `listen` in this process may take it before that.
+        """
         self._queue.close()
 
     def __repr__(self) -> str:
@@ -165,24 +167,21 @@ class RequestBase:
     def _is_finished(self) -> bool:
         return self._handshake.finished
 
-    def _finish_accept(self, timeout: float | None) -> Rail | Bundle:
+    def _finish_accept(self, timeout: float | None) -> Association:
         handshake = self._handshake
         late = Timeout(f"{self.peer_address} did not finish connecting in {timeout or 0:g} s")
         with service.lock:
             handshake.time_out(late)
             if not handshake.winner:
                 raise copy.copy(handshake.error or late)
-            return self._queue.hand_over(handshake.winner)
+            handshake.winner.hand_over()
+            return handshake.winner
 
     def _give_up(self) -> None:
         with service.lock:
             self._handshake.refuse("the server gave up")
             if self._handshake.winner:
                 self._handshake.winner.abort()
-
-
-def _connection(accepted: Rail | Bundle) -> Connection:
-    return Connection(accepted) if isinstance(accepted, Rail) else BundledConnection(accepted)
 
 
 class Request(RequestBase):
@@ -205,7 +204,7 @@ class Request(RequestBase):
         self._start_accept(private_data, domain)
         try:
             self._queue.bell.wait(self._is_finished, deadline)
-            return _connection(self._finish_accept(timeout))
+            return Connection(self._finish_accept(timeout))
         except BaseException:
             self._give_up()
             raise
@@ -221,11 +220,11 @@ class Listener(ListenerBase):
         Raises `Timeout`, `InvalidState` once the listener is closed, or `DeviceRemoved`.
         """
         queue, deadline = self._queue, deadline_after(timeout)
-        while (rail := queue.next_connection()) is None:
+        while (association := queue.next_connection()) is None:
             queue.bell.wait(queue.has_connection, deadline)
             if not queue.has_connection() and time.monotonic() >= deadline:
                 raise self._timed_out(timeout)
-        return _connection(rail)
+        return Connection(association)
 
     @signals.deferring
     def get_request(self, timeout: float | None = None) -> Request:

@@ -1,30 +1,21 @@
 """Registered memory as users see it: regions, a peer's regions, and domains that share them."""
 
 import struct
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from rdmacm_core.errors import InvalidArgument, InvalidState, Unsupported
-from rdmacm_core.messaging._native import OUTCOME_PENDING, Operation
+from rdmacm_core.endpoint.pins import Pd, Pds
+from rdmacm_core.endpoint.registrations import Registrar, Registration, export_id
+from rdmacm_core.errors import InvalidArgument, InvalidState
 from rdmacm_core.runtime.service import service
-from rdmacm_core.runtime.waiting import inherited
-from rdmacm_core.verbs import Access, BufferLike, Device, MemoryRegion, ProtectionDomain, Sge
-from rdmacm_core.verbs.buffers import as_bytes
-from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
-from rdmacm_core.verbs.interfaces import byte_range
+from rdmacm_core.verbs import BufferLike
+from rdmacm_core.verbs.buffers import as_bytes, byte_range
+from rdmacm_core.verbs.device_memory import DeviceMemory
 
 Buffers = BufferLike | Sequence[BufferLike]
 """A buffer or a `Region`, or a list of them."""
 
-_ACCESS = {
-    "": Access.NONE,
-    "r": Access.REMOTE_READ,
-    "w": Access.REMOTE_WRITE,
-    "rw": Access.REMOTE_READ | Access.REMOTE_WRITE,
-}
 _TOKEN = struct.Struct("!3sBIQQ")
 _TOKEN_MAGIC = b"RMR"
 _TOKEN_VERSION = 1
@@ -34,6 +25,7 @@ _TOKEN_VERSION = 1
 class RemoteRegion:
     """Memory that a peer has exported: `length` bytes at `address`, under the key `rkey`.
 
+    With raw framing those are an adapter's own. Otherwise they name the export, on any rail.
     Slice it by bytes. Raises `InvalidArgument` for numbers that no region can have.
     """
 
@@ -78,55 +70,6 @@ class RemoteRegion:
         return cls(address, rkey, length)
 
 
-@dataclass(slots=True, eq=False)
-class Claim:
-    """A transfer's use of some registrations, none of which may close until it has stopped."""
-
-    operation: Operation
-    registrations: set["Registration"]
-    recall: Callable[[], object]
-    revoked: bool = False
-
-
-class Registration:
-    """One buffer, registered on each device that needs it. `memory` is None once it is closed."""
-
-    def __init__(self, owner: "Registrar", memory: memoryview | DeviceMemory, access: str) -> None:
-        self.owner = owner
-        self.access = access
-        self.memory: memoryview | DeviceMemory | None = memory
-        self.readonly = memory.readonly
-        self._regions: dict[tuple[ProtectionDomain, bool], MemoryRegion] = {}
-
-    def on(self, pd: ProtectionDomain, *, sink: bool = False) -> MemoryRegion:
-        """With `sink`, fit to be a READ's destination."""
-        capabilities = pd.device.capabilities
-        # Some iWARP NICs want remote write access there. Until it is needed, no key allows that.
-        twin = sink and capabilities.active_sends_first and capabilities.pins_memory
-        twin = twin and "w" not in self.access
-        with self.owner.lock:
-            if self.memory is None:
-                raise InvalidState("the region is closed")
-            if (region := self._regions.get((pd, twin))) is None:
-                access = Access.REMOTE_WRITE if twin else _ACCESS[self.access]
-                access |= Access.NONE if self.readonly else Access.LOCAL_WRITE
-                access |= Access.RELAXED_ORDERING if capabilities.relaxed_ordering else Access.NONE
-                region = pd._register_memory(self.memory, access, sink=False)
-                self._regions[pd, twin] = region
-            return region
-
-    def close(self) -> None:
-        if self.owner.generation == service.generation:
-            self.owner.stop_transfers(self)
-            with self.owner.lock:
-                while self._regions:
-                    self._regions.popitem()[1].close()
-                memory, self.memory = self.memory, None
-                self.owner.registrations.discard(self)
-                if isinstance(memory, DeviceMemory):
-                    memory.close()
-
-
 class Region:
     """Registered memory, or a slice of it by bytes. It keeps its buffer alive and unresizable.
 
@@ -142,7 +85,7 @@ class Region:
 
     @property
     def access(self) -> str:
-        """What a peer may do: "", "r", "w" or "rw". A slice shares its region's key."""
+        """What a peer may do: "", "r", "w" or "rw"."""
         return self._registration.access
 
     @property
@@ -158,11 +101,11 @@ class Region:
         return Region(self._registration, self._offset + start, length)
 
     def close(self) -> None:
-        """Revoke the whole region's key. No peer touches the buffer after this returns.
+        """End the whole region and its exports. No peer touches the buffer after this returns.
 
         Our own transfers that use the region are stopped first, and fail with `InvalidState`.
         """
-        self._registration.close()
+        self._registration.owner.close_some([self._registration])
 
     def __enter__(self) -> Self:
         return self
@@ -174,92 +117,6 @@ class Region:
         return f"<Region of {self._length} bytes, {'closed' if self.closed else repr(self.access)}>"
 
 
-class Registrar:
-    """The registrations of one connection or one domain."""
-
-    def __init__(self, what: str) -> None:
-        self.lock = threading.RLock()
-        self.registrations: set[Registration] = set()
-        self.generation = service.generation
-        self.closed = False
-        self.stoppers: set[Callable[[Registration], object]] = set()
-        """Each stops what would start further transfers in a registration that is closing."""
-        self._what = what
-        self._claims: list[Claim] = []
-        self._prune_at = 0
-
-    def check_open(self) -> None:
-        if self.generation != service.generation:
-            raise inherited(self._what)
-        if self.closed:
-            raise InvalidState(f"the {self._what} is closed")
-
-    def register(
-        self,
-        buffer: BufferLike,
-        access: str,
-        pds: list[ProtectionDomain],
-        *harmless: type[Exception],
-    ) -> Region:
-        """`buffer` may be a `DeviceMemory`, which the region then owns.
-
-        A device that fails with a `harmless` error is left out.
-        """
-        self.check_open()
-        if access not in _ACCESS:
-            raise InvalidArgument(f"access must be '', 'r', 'w' or 'rw', not {access!r}")
-        memory: memoryview | DeviceMemory
-        if isinstance(buffer, DeviceMemory):
-            memory = buffer
-        elif is_on_gpu(buffer) and all(pd._takes_from_gpu(buffer) for pd in pds):
-            memory = export_from_gpu(buffer, writable="w" in access)
-        else:
-            memory = as_bytes(buffer, writable="w" in access)
-        registration = Registration(self, memory, access)
-        with self.lock:
-            self.check_open()
-            try:
-                for pd in pds:
-                    with suppress(*harmless):
-                        registration.on(pd)
-            except BaseException:
-                registration.close()
-                raise
-            self.registrations.add(registration)
-            return Region(registration, 0, len(memory))
-
-    def note(self, claim: Claim) -> None:
-        with self.lock:
-            if len(self._claims) >= self._prune_at:
-                self._prune()
-            self._claims.append(claim)
-
-    def stop_transfers(self, registration: Registration) -> None:
-        """Call it without the lock, since it may have to end a connection."""
-        for stop in list(self.stoppers):
-            stop(registration)
-        with self.lock:
-            self._prune()
-            claims = [claim for claim in self._claims if registration in claim.registrations]
-        for claim in claims:
-            claim.revoked = True
-            claim.operation.cancel()
-        for claim in claims:
-            claim.recall()
-
-    def close(self) -> None:
-        with self.lock:
-            self.closed = True
-            registrations = list(self.registrations)
-        for registration in registrations:
-            registration.close()
-        self._claims = []
-
-    def _prune(self) -> None:
-        self._claims = [c for c in self._claims if c.operation.outcome == OUTCOME_PENDING]
-        self._prune_at = 2 * len(self._claims) + 16
-
-
 class Domain:
     """Registers a buffer once for many connections: pass it to each as `domain=`.
 
@@ -268,8 +125,8 @@ class Domain:
 
     def __init__(self) -> None:
         self._registrar = Registrar("domain")
-        self._pds: dict[Device, ProtectionDomain] = {}
-        self._users = 0
+        self._pds = Pds()
+        self._pds.join()
 
     def register(self, buffer: BufferLike, access: str = "") -> Region:
         """Return a region for all of the domain's connections. A device pins it on first use.
@@ -277,7 +134,7 @@ class Domain:
         `access` is what a peer may do: "", "r", "w" or "rw". Raises `InvalidArgument` for a buffer
         that is unfit, and `InvalidState` once the domain is closed.
         """
-        return self._registrar.register(buffer, access, [])
+        return whole(self._registrar.register(buffer, access, []))
 
     def register_dmabuf(
         self,
@@ -294,11 +151,32 @@ class Domain:
         """
         return self.register(DeviceMemory(fd, length, offset, address), access)
 
+    def export(self, region: Region, *, separate: bool = False) -> RemoteRegion:
+        """As `Connection.export`, for all of the domain's connections that have message framing.
+
+        With `separate` it is a new export even if those bytes have one, and so ends separately.
+        """
+        self._registrar.check_open()
+        registration, part = locate(region, (self._registrar,))
+        address, rkey = self._registrar.export(registration, part, [], separate=separate)
+        return RemoteRegion(address, rkey, len(region))
+
+    def revoke(self, token: RemoteRegion) -> None:
+        """As `Connection.revoke`."""
+        revoke((self._registrar,), token)
+
     def close(self) -> None:
         """Close its regions. Connections that use the domain carry on without them."""
-        if self._registrar.generation == service.generation:
-            self._registrar.close()
-            self._release(0)
+        registrar = self._registrar
+        if registrar.generation != service.generation:
+            return
+        with registrar.lock:
+            was_open, registrar.closed = not registrar.closed, True
+        try:
+            registrar.close()
+        finally:
+            if was_open:
+                self._pds.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -306,77 +184,40 @@ class Domain:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _acquire(self, device: Device) -> ProtectionDomain:
-        self._registrar.check_open()
-        with self._registrar.lock:
-            if device not in self._pds:
-                self._pds[device] = device.alloc_pd()
-            self._users += 1
-            return self._pds[device]
 
-    def _adopt(self, pd: ProtectionDomain) -> None:
-        """As `_acquire`, for a new domain and a user that has its PD already."""
-        self._pds[pd.device], self._users = pd, 1
-
-    def _release(self, users: int = 1) -> None:
-        with self._registrar.lock:
-            self._users -= users
-            while self._registrar.closed and not self._users and self._pds:
-                self._pds.popitem()[1].close()
+def parts_of_domain(domain: Domain) -> tuple[Registrar, Pds]:
+    return domain._registrar, domain._pds
 
 
-def usable(region: Region, owners: tuple[Registrar, ...], *, sink: bool = False) -> Registration:
+def whole(registration: Registration) -> Region:
+    assert registration.memory is not None
+    return Region(registration, 0, len(registration.memory))
+
+
+def locate(
+    region: Region, owners: tuple[Registrar, ...], *, sink: bool = False
+) -> tuple[Registration, slice]:
     """Raises unless the region is open and one of these owners', and with `sink` is writable."""
     if not isinstance(region, Region):
         raise TypeError(f"expected a Region from register, not {type(region).__name__}")
-    if region._registration.owner not in owners:
+    registration = region._registration
+    if registration.owner not in owners:
         raise InvalidArgument(
             "the region belongs to another connection or domain; to share one, register it on a "
             "Domain and pass that to each connection"
         )
-    if region.closed:
+    if registration.memory is None:
         raise InvalidState("the region is closed")
-    if sink and region._registration.readonly:
+    if sink and registration.readonly:
         raise InvalidArgument("the region's buffer is read-only, so nothing can be read into it")
-    return region._registration
+    if check := registration.check_placement:
+        check()
+    return registration, slice(region._offset, region._offset + region._length)
 
 
-def locate(
-    region: Region, owners: tuple[Registrar, ...], pd: ProtectionDomain, *, sink: bool = False
-) -> tuple[Sge, int]:
-    """A region's bytes and rkey on one connection's device."""
-    memory = usable(region, owners, sink=sink).on(pd, sink=sink)
-    return Sge(memory.address + region._offset, region._length, memory.lkey), memory.rkey
-
-
-def parts_of(
-    buffers: Buffers, owners: tuple[Registrar, ...], pd: ProtectionDomain | None, writable: bool
-) -> tuple[Any, bool]:
-    """Buffers as a Messenger takes them, and whether any comes with its keys on `pd`."""
-    if not isinstance(buffers, list | tuple):
-        part = _part(buffers, owners, pd, writable)
-        return part, type(part) is tuple
-    parts: list[Any] = []
-    try:
-        for buffer in buffers:
-            parts.append(_part(buffer, owners, pd, writable))
-    except (TypeError, InvalidArgument, InvalidState, Unsupported) as error:
-        raise type(error)(f"buffer {len(parts)} of the list: {error}") from None
-    return parts, pd is not None and tuple in map(type, parts)
-
-
-def _part(
-    buffer: BufferLike, owners: tuple[Registrar, ...], pd: ProtectionDomain | None, writable: bool
-) -> memoryview | tuple[memoryview, int, int, int]:
-    if type(buffer) is not Region:
-        return as_bytes(buffer, writable=writable)
-    if (whole := usable(buffer, owners).memory) is None:
-        raise InvalidState("the region is closed")
-    if isinstance(whole, DeviceMemory):
-        raise Unsupported("a message cannot lie in device memory; move that with read or write")
-    view = as_bytes(whole[buffer._offset : buffer._offset + buffer._length], writable=writable)
-    # A message lands straight in a region by the region's own key, so the peer must be let write.
-    if pd is None or (writable and "w" not in buffer.access):
-        return view
-    local, rkey = locate(buffer, owners, pd)
-    return view, local.address, local.lkey, rkey
+def revoke(owners: tuple[Registrar, ...], token: RemoteRegion, raw_pd: Pd | None = None) -> None:
+    if not isinstance(token, RemoteRegion):
+        raise TypeError(f"expected a RemoteRegion from export, not {type(token).__name__}")
+    name = (raw_pd, token.rkey) if raw_pd else export_id(token.address, token.rkey)
+    if not any(owner.revoke(name) for owner in owners):
+        raise InvalidArgument("the token is of another connection or domain: revoke it there")

@@ -49,10 +49,13 @@ def read_suggestions(config: EndpointConfig, data: bytes, peer: Address) -> list
     """A list from `peer`, less what the config rules out and what would lead back to this host."""
     fabrics = fabrics_for(config)
     suggestions = decode_suggestions(data, {fabric.plugin.name for fabric in fabrics})
-    ours = {nic.address.host for nic in local_nics(config)}
-    if peer.is_loopback or peer.host in ours:
+    if is_this_host(config, peer):
         return suggestions
-    return [it for it in suggestions if not it.address.is_loopback and it.address.host not in ours]
+    return [each for each in suggestions if not is_this_host(config, each.address)]
+
+
+def is_this_host(config: EndpointConfig, address: Address) -> bool:
+    return address.is_loopback or any(it.address.host == address.host for it in local_nics(config))
 
 
 def paths_to(

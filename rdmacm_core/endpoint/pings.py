@@ -6,7 +6,9 @@ only kept, since the client's flushes need nothing of us. The service lock guard
 
 from functools import partial
 
+from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.runtime.service import Timer, service
 
 MAX_PINGS = 16
@@ -18,7 +20,8 @@ listener turns it down with no fuss, which tells the command to send a ping."""
 
 
 class Pings:
-    def __init__(self) -> None:
+    def __init__(self, config: EndpointConfig) -> None:
+        self._seat = Seat(config)
         self._timers: dict[Handshake, Timer] = {}
 
     def answer(self, ping: Handshake) -> None:
@@ -26,8 +29,8 @@ class Pings:
         service.call_soon(partial(self._accept, ping))
 
     def on_finish(self, ping: Handshake) -> None:
-        if (rail := ping.winner) and not rail.ended:
-            rail.observe(lambda rail: self._forget(ping) if rail.ended else None)
+        if ping.winner and not ping.winner.ended:
+            ping.winner.at_end.append(partial(self._forget, ping))
         else:
             self._forget(ping)
 
@@ -39,7 +42,7 @@ class Pings:
         for oldest in list(self._timers)[:-MAX_PINGS]:
             self._end(oldest)
         if ping.state is HandshakeState.PENDING:
-            ping.accept(b"", None)
+            ping.accept(b"", self._seat)
 
     def _end(self, ping: Handshake) -> None:
         ping.refuse("it has ended the ping")

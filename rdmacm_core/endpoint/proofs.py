@@ -126,7 +126,6 @@ class Session:
     """What both ends know of a connection once an attempt has won, for its further rails."""
 
     def __init__(self, winner: Exchange, rails: int, paths: bytes = b"") -> None:
-        self.id = winner.request.nonce
         self.rails = rails
         """The listener's setting."""
         self.paths = paths
@@ -137,3 +136,8 @@ class Session:
     def key(self) -> bytes:
         """The key under which a rail joins."""
         return _mac(self._winner.next_key, b"join", self._winner.commit)
+
+    @functools.cached_property
+    def id(self) -> bytes:
+        """What a rail that joins names the connection by."""
+        return _mac(self.key, b"id", b"")[:8]

@@ -23,13 +23,12 @@ from typing import NamedTuple
 from rdmacm_core.address import Address, is_name, look_up, look_up_local
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import Event
-from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.attempt import Ask, Attempt, Challenged, reworded
 from rdmacm_core.endpoint.fabrics import is_shortcut
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, NONCE_SIZE, PATHS, RACING, Kind
 from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters, why_client_left_idle
-from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.paths import Path, better_paths, read_suggestions, why_pinned
+from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.endpoint.suggestions import Suggestion
 from rdmacm_core.errors import (
@@ -58,9 +57,8 @@ Cause = tuple[str, RdmaOSError]
 class Plan(NamedTuple):
     """What each round of one call has in common."""
 
-    config: EndpointConfig
+    seat: Seat
     ask: Ask
-    domain: Domain | None
     targets: Sequence[Address | Path]
     fabrics: Sequence[Fabric]
     """Those on which an address is tried."""
@@ -79,11 +77,11 @@ class Race:
         """Why fabrics did not take an address as theirs."""
         self.was_held_up = False
         """An adapter has kept an answer waiting, in vain."""
-        self._plan, self._config, self._patient, self._ring = plan, plan.config, patient, ring
+        self._plan, self._config, self._patient, self._ring = plan, plan.seat.config, patient, ring
         self._channel = DirectChannel(self._hear)
         self._nonce = os.urandom(NONCE_SIZE)
         self._waiting: deque[Attempt | Address] = deque(
-            Attempt(plan.config, plan.ask, it) if isinstance(it, Path) else it
+            Attempt(self._config, plan.ask, it) if isinstance(it, Path) else it
             for it in plan.targets
         )
         self._running: list[Attempt] = []
@@ -95,7 +93,7 @@ class Race:
         self._racing = self._sent_any = False
         self._requests_sent = 0
         self._next_start = start_at
-        self._started: list[Attempt] = []
+        self.started: list[Attempt] = []
         self._held: Attempt | None = None
         self._suggested: list[Suggestion] = []
         self._settle_at = math.inf
@@ -134,7 +132,7 @@ class Race:
     def close(self) -> None:
         self._looking_up, self._held, self._settle_at = None, None, math.inf
         self._waiting.clear()
-        self._started.clear()
+        self.started.clear()
         while self._running:
             self._running[-1].close()
             self._running.pop()
@@ -156,7 +154,7 @@ class Race:
     def _start(self, next: Attempt | Address) -> None:
         if isinstance(next, Attempt):
             self._running.append(next)
-            self._started.append(next)
+            self.started.append(next)
             self._next_start = time.monotonic() + self._config.connect_stagger
             self._advance(next, self._resolve)
         elif is_name(next):
@@ -231,7 +229,7 @@ class Race:
         asks = self._plan.asks_for_paths and attempt.ask.kind is not Kind.FOLLOW
         features = RACING * self._racing | PATHS * asks
         number = self._requests_sent % MAX_ATTEMPTS + 1
-        attempt.request(self._plan.domain, self._nonce, number, features)
+        attempt.request(self._plan.seat, self._nonce, number, features)
         self._requests_sent += 1
         self._sent_any = self._sent_any or not is_shortcut(self._config, attempt.path.fabric)
 
@@ -309,7 +307,7 @@ class Race:
         if held.path.address.transport:  # One of several addresses may pin the path too.
             return
         self._suggested = read_suggestions(self._config, held.answer.paths, held.path.address)
-        dialled = {it.path[:2] for it in self._started if it.claimed}
+        dialled = {it.path[:2] for it in self.started if it.claimed}
         for path in better_paths(self._config, self._suggested, held.cm_id):
             if path[:2] not in dialled and not (follower := held.follow(path)).has_failed_lately():
                 self._waiting.append(follower)
@@ -331,14 +329,14 @@ class Race:
         if self._patient:
             self._note_setbacks(attempt)
         if attempt.ask.kind is not Kind.JOIN:
-            why_idle = partial(why_client_left_idle, attempt, self._started, self._suggested)
+            why_idle = partial(why_client_left_idle, attempt, self.started, self._suggested)
             warn_of_idle_adapters(self._config, rail, why_idle)
         self.close()
         return attempt
 
     def _note_setbacks(self, winner: Attempt | None = None) -> None:
         """Only now do we know that the peer is up, and that a silence was the path's fault."""
-        for attempt in self._started:
+        for attempt in self.started:
             if attempt is not winner and attempt is not self._held and attempt.was_in_vain:
                 attempt.remember_setback()
                 self.was_held_up = True

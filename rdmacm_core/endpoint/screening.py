@@ -36,15 +36,7 @@ class Screen:
 
     def __init__(self, config: EndpointConfig) -> None:
         self.secrets = config.load_secrets()
-        self._allow = config.allow
         self._seen: OrderedDict[bytes, None] = OrderedDict()
-
-    def check_address(self, peer: Address | None) -> None:
-        if self._allow is None:
-            return
-        address = ipaddress.ip_address(peer.packed) if peer and peer.packed else None
-        if address is None or not any(address in network for network in self._allow):
-            raise TurnedAway("this address is not allowed")
 
     def check_secret(self, request: Greeting) -> Exchange:
         proven = request.features & PROVEN
@@ -63,6 +55,14 @@ class Screen:
         if len(self._seen) > MAX_REMEMBERED_PROOFS:
             self._seen.popitem(last=False)
         return exchange
+
+
+def check_address(config: EndpointConfig, peer: Address | None) -> None:
+    if config.allow is None:
+        return
+    address = ipaddress.ip_address(peer.packed) if peer and peer.packed else None
+    if address is None or not any(address in network for network in config.allow):
+        raise TurnedAway("this address is not allowed")
 
 
 def read_request(private_data: bytes) -> Greeting:

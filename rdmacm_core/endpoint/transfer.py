@@ -1,38 +1,40 @@
 """Transfers: READs and WRITEs of many spans, which go on while their caller does something else."""
 
 import errno
-import struct
-import sys
-from array import array
-from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import Any
 
-from rdmacm_core.endpoint.memory import Claim, Region, Registration, RemoteRegion, locate
-from rdmacm_core.endpoint.rail import Rail
+from rdmacm_core.endpoint.association import Association
+from rdmacm_core.endpoint.greeting import SERVES_READS
+from rdmacm_core.endpoint.memory import Region, RemoteRegion, locate
+from rdmacm_core.endpoint.pins import Pins
+from rdmacm_core.endpoint.registrations import Claim, Registration
+from rdmacm_core.endpoint.spans import (
+    Regions,
+    RemoteRegions,
+    Spans,
+    as_table,
+    cut_pairs,
+    fault_of,
+    pair_up,
+)
 from rdmacm_core.errors import InvalidArgument, InvalidState, RdmaOSError, Timeout, Unsupported
 from rdmacm_core.messaging import _native
-from rdmacm_core.messaging._native import OUTCOME_PENDING, Failure
+from rdmacm_core.messaging._native import OUTCOME_PENDING, Failure, Keys
+from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import deadline_after
 from rdmacm_core.verbs import BufferLike, as_bytes
 
-Regions = Region | Sequence[Region]
-RemoteRegions = RemoteRegion | Sequence[RemoteRegion]
-Spans = Iterable[Sequence[int]] | BufferLike
-"""N x (local offset, remote offset, length), or with the pair's index first: a list or an array."""
+_NO_SPANS = memoryview(b""), 0
+_LOAN_LOOK = 0.005
+"""Seconds between looks at a transfer that has keys of its own, in case nobody waits for it."""
 
-MAX_SPANS = 1 << 24
-
-_PAIR = struct.Struct("=4Q2I")  # struct pair
-_SHAPE = "spans are N x (local offset, remote offset, length), or N x 4, in integers"
-_NATIVE_ORDER = "@=" + ("<" if sys.byteorder == "little" else ">!")
+_Pair = tuple[Keys, int, int, int, int, int]
 
 
 class BaseTransfer:
     """All of a transfer that never waits."""
 
-    def __init__(self, rail: Rail, claim: Claim, call: str) -> None:
-        self._rail = rail
+    def __init__(self, association: Association, claim: Claim, call: str) -> None:
+        self._association = association
         self._claim = claim
         self._operation = claim.operation
         self._call = call
@@ -45,41 +47,54 @@ class BaseTransfer:
         try:
             outcome = self._operation.outcome
         except Failure as failure:
-            raise self._rail.error(failure, self._call, None) from None
+            raise self._association.error(failure, self._call, None) from None
         if outcome == OUTCOME_PENDING:
             return False
         if outcome == _native.OUTCOME_ENDED:
-            self._rail.refresh()
+            self._association.refresh()
+        self._claim.end_loans()
         self._operation.unlist()
         return True
 
+    def stop(self) -> None:
+        """Post no more of the transfer, and return at once. The connection lives.
+
+        `done` then tells when its memory is safe, and `cancelled` whether it was cut short.
+        """
+        try:
+            self._operation.cancel()
+        except Failure as failure:
+            raise self._association.error(failure, self._call, None) from None
+
     @property
     def cancelled(self) -> bool:
-        """Whether `cancel` stopped the transfer before it had finished."""
-        outcome = OUTCOME_PENDING if self._rail.inherited else self._operation.outcome
-        return outcome == _native.OUTCOME_CANCELLED and not self._claim.revoked
+        """Whether `stop` or `cancel` has ended the transfer before it had finished."""
+        outcome = OUTCOME_PENDING if self._association.inherited else self._operation.outcome
+        return outcome == _native.OUTCOME_CANCELLED and not self._claim.lost_region
 
     def __repr__(self) -> str:
-        return f"<Transfer: a {self._call} on {self._rail}>"
+        return f"<Transfer: a {self._call} on {self._association}>"
 
     def __del__(self) -> None:
-        if not self._rail.inherited:
+        if not self._association.inherited:
             self._operation.unlist()
 
     def _conclude(self, timeout: float | None) -> None:
         """After a wait: raise unless the transfer has finished."""
         if not self.done():
-            raise Timeout(f"{self._call} on {self._rail} is still under way after {timeout:g} s")
+            raise Timeout(
+                f"{self._call} on {self._association} is still under way after {timeout:g} s"
+            )
         if self.cancelled:
             raise RdmaOSError(f"the {self._call} was cancelled", errno.ECANCELED)
-        conclude(self._rail, self._claim, self._call, timeout)
+        conclude(self._association, self._claim, self._call, timeout)
 
     def _conclude_cancel(self, drained: bool, timeout: float | None) -> None:
         self.done()
         if not drained:
             raise Timeout(
                 f"the peer did not confirm within {timeout:g} s that the {self._call} had stopped, "
-                f"so {self._rail} was ended"
+                f"so {self._association} was ended"
             )
 
 
@@ -93,12 +108,13 @@ class Transfer(BaseTransfer):
         """Wait until the bytes are in place.
 
         Raises `Timeout`, which leaves the transfer running; `ConnectionClosed`; `InvalidState` if
-        one of its regions was closed; or `RdmaOSError` with ECANCELED if it was cancelled.
+        one of its regions was closed; `InvalidArgument` for a token that is stale or lacks the
+        access; or `RdmaOSError` with ECANCELED if it was cancelled.
         """
         try:
             self._operation.wait(timeout)
         except Failure as failure:
-            raise self._rail.error(failure, self._call, timeout) from None
+            raise self._association.error(failure, self._call, timeout) from None
         self._conclude(timeout)
 
     def cancel(self, timeout: float | None = None) -> None:
@@ -109,21 +125,21 @@ class Transfer(BaseTransfer):
         """
         deadline_after(timeout)
         if not self.done():
-            self._conclude_cancel(self._rail.recall(self._operation, timeout), timeout)
+            self._conclude_cancel(self._association.recall(self._operation, timeout), timeout)
 
 
-def conclude(rail: Rail, claim: Claim, call: str, timeout: float | None) -> None:
+def conclude(association: Association, claim: Claim, call: str, timeout: float | None) -> None:
     """Raise the error of a transfer that has ended, if it has one."""
     try:
         claim.operation.result()
     except Failure as failure:
-        if claim.revoked:
+        if claim.lost_region:
             raise InvalidState(f"a region was closed while the {call} was using it") from None
-        raise rail.error(failure, call, timeout) from None
+        raise association.error(failure, call, timeout) from None
 
 
 def start_transfer(
-    rail: Rail,
+    association: Association,
     call: str,
     local: Regions,
     remote: RemoteRegions,
@@ -138,139 +154,99 @@ def start_transfer(
     One that is `held` is for a `Transfer`: it is done only when the peer has it.
     """
     reads = call == "read"
-    rail.check_open()
-    check_able(rail, call)
+    association.check_open()
+    _check_able(association, call)
     pairs = pair_up(call, local, remote, whole=spans is None)
-    packed, registrations = _locate_pairs(rail, pairs, reads)
-    table, columns = (memoryview(b""), 0) if spans is None else as_table(spans)
+    located, registrations = _locate_pairs(association, pairs, reads)
+    table, columns = _NO_SPANS if spans is None else as_table(spans)
     if timeout == 0 and (len(table) if columns else any(len(region) for region, _ in pairs)):
         raise Timeout(f"{call} always has to wait, so nothing was posted for timeout=0")
     notice = None if notify is None else bytes(as_bytes(notify))
+    loans: list[Pins] = []
     try:
-        operation = rail.native.start_transfer(reads, packed, table, columns, notice, held)
+        if reads and association.lends and _guard_sinks(association, registrations):
+            pairs = list(cut_pairs(pairs, table, columns)) if columns else pairs
+            located, (table, columns) = _lend_pairs(association, pairs, loans), _NO_SPANS
+        operation = association.native.start_transfer(reads, located, table, columns, notice, held)
         if operation.outcome in (_native.OUTCOME_TOO_LARGE, _native.OUTCOME_TOO_MANY):
             operation.result()
-    except Failure as failure:
-        if failure.args[0] != _native.FAILURE_BAD_SPAN:
-            raise rail.error(failure, call, timeout) from None
-        row = failure.args[1]
+    except BaseException as error:
+        for pins in loans:
+            pins.close()
+        if not isinstance(error, Failure):
+            raise
+        if error.args[0] != _native.FAILURE_BAD_SPAN:
+            raise association.error(error, call, timeout) from None
+        row = error.args[1]
         numbers = table[row * columns : (row + 1) * columns].tolist()
         raise InvalidArgument(f"span {row} {fault_of(numbers, pairs)}") from None
-    claim = Claim(operation, registrations, lambda: rail.recall(operation, rail.config.linger))
-    for owner in rail.owners:
-        owner.note(claim)
+    claim = Claim(operation, association, loans=loans)
+    for registration in registrations:
+        registration.note(claim)
+    if loans:
+        service.call_soon(lambda: _end_loans_when_done(claim))
     return claim
 
 
-def check_able(rail: Rail, call: str) -> None:
-    rail.device.capabilities.require(call, rail.device.name)
-    if call == "read" and not (rail.peer_serves_reads and rail.config.initiator_depth != 0):
+def _check_able(association: Association, call: str) -> None:
+    first = association.first
+    first.device.capabilities.require(call, first.device.name)
+    allowed = first.peer.features & SERVES_READS and association.config.initiator_depth != 0
+    if call == "read" and not allowed:
         raise Unsupported(
-            f"{rail} allows no READ: our initiator_depth or the peer's responder_resources is 0"
+            f"{association} allows no READ: our initiator_depth or the peer's responder_resources "
+            "is 0"
         )
-
-
-def pair_up(
-    call: str, local: Regions, remote: RemoteRegions, whole: bool
-) -> list[tuple[Region, RemoteRegion]]:
-    listed = isinstance(local, list | tuple)
-    ours: Any = local if listed else [local]
-    theirs: Any = remote if isinstance(remote, list | tuple) else [remote]
-    if len(ours) != len(theirs):
-        raise InvalidArgument(
-            f"{call} pairs {len(ours)} local regions with {len(theirs)} remote ones, so pair "
-            f"{min(len(ours), len(theirs))} lacks a side"
-        )
-    pairs = list(zip(ours, theirs, strict=True))
-    for index, (one, other) in enumerate(pairs):
-        where = f" in pair {index}" * listed
-        if not isinstance(one, Region):
-            raise TypeError(f"expected a Region from register{where}, not {type(one).__name__}")
-        if not isinstance(other, RemoteRegion):
-            raise TypeError(
-                f"{call} takes a RemoteRegion second{where}, not {type(other).__name__}"
-            )
-        if whole and len(one) != other.length:
-            raise InvalidArgument(
-                f"{call} needs equal lengths, and{where} local has {len(one)} bytes while remote "
-                f"has {other.length}: slice one of them"
-            )
-    return pairs
 
 
 def _locate_pairs(
-    rail: Rail, pairs: list[tuple[Region, RemoteRegion]], reads: bool
-) -> tuple[bytes, set[Registration]]:
-    packed = []
-    for index, (local, remote) in enumerate(pairs):
+    association: Association, pairs: list[tuple[Region, RemoteRegion]], reads: bool
+) -> tuple[list[_Pair], set[Registration]]:
+    reach, located, registrations = association.reach, list[_Pair](), set[Registration]()
+    for local, remote in pairs:
         try:
-            (address, length, lkey), _ = locate(local, rail.owners, rail.pd, sink=reads)
+            registration, part = locate(local, reach.owners, sink=reads)
+            reach.pin(registration, sink=reads)
         except (InvalidArgument, InvalidState) as error:
-            raise type(error)(f"pair {index}: {error}") if len(pairs) > 1 else error from None
-        packed.append(_PAIR.pack(address, remote.address, length, remote.length, lkey, remote.rkey))
-    return b"".join(packed), {local._registration for local, _ in pairs}
+            where = f"pair {len(located)}: " * (len(pairs) > 1)
+            raise type(error)(f"{where}{error}", error.errno) from None
+        registrations.add(registration)
+        ours = registration.pins.keys, part.start, part.stop - part.start
+        located.append((*ours, remote.address, remote.rkey, remote.length))
+    return located, registrations
 
 
-def fault_of(span: list[int], pairs: list[tuple[Region, RemoteRegion]]) -> str:
-    *named, local_offset, remote_offset, length = span
-    if named and not 0 <= named[0] < len(pairs):
-        return f"names pair {named[0]}, and there are {len(pairs)}"
-    for index in named or range(len(pairs)):
-        local, remote = pairs[index]
-        sides = ("local", local_offset, len(local)), ("remote", remote_offset, len(remote))
-        for side, offset, size in sides:
-            if min(offset, length) >= 0 and offset + length > size:
-                where = f", in pair {index}" * (len(pairs) > 1)
-                end = offset + length
-                return f"ends at byte {end} of a {side} region of {size} bytes{where}"
-    return "has a negative offset or length"
+def _guard_sinks(association: Association, registrations: set[Registration]) -> bool:
+    """Prepare for a READ on an iWARP adapter, whose peer can write wherever it may land.
+
+    Unless the peer may write there anyway, it lands in a pool and is copied. Returns whether some
+    of it is device memory, which we cannot copy.
+    """
+    guarded = [it for it in registrations if "w" not in it.access]
+    if not guarded or not any(pd.exposes_sinks for pd in association.reach.pds):
+        return False
+    with service.lock:  # Now, or the transfer would need the GIL later.
+        for rail in association.rails:
+            if rail.pd.exposes_sinks:
+                rail.queues.pools.prepare_staging()
+    return not all(isinstance(it.memory, memoryview) for it in guarded)
 
 
-def as_table(spans: Spans) -> tuple[memoryview, int]:
-    """The spans as flat 64-bit integers, and how many each has. An array of those is not copied."""
-    try:
-        table, columns = _flatten(spans)
-    except (TypeError, OverflowError) as error:
-        raise InvalidArgument(f"{_SHAPE}: {error}") from None
-    if len(table) > MAX_SPANS * columns:
-        raise InvalidArgument(f"a transfer takes at most {MAX_SPANS} spans")
-    return table, columns
+def _lend_pairs(
+    association: Association, pairs: list[tuple[Region, RemoteRegion]], loans: list[Pins]
+) -> list[_Pair]:
+    """Give each pair keys that cover its bytes alone, and add them to `loans`."""
+    located = []
+    for local, remote in pairs:
+        registration, part = locate(local, association.reach.owners)
+        if len(local):
+            loans.append(pins := registration.lend(part, association.reach.pds))
+            located.append((pins.keys, 0, len(local), remote.address, remote.rkey, remote.length))
+    return located
 
 
-def _flatten(spans: Any) -> tuple[memoryview, int]:
-    if hasattr(spans, "__dlpack__") and hasattr(spans, "numpy"):
-        spans = spans.numpy()
-    try:
-        view = memoryview(spans)
-    except TypeError:
-        return _flatten_rows(list(spans))
-    shape, code = view.shape or (), view.format.lstrip(_NATIVE_ORDER)
-    if not view.nbytes:
-        return memoryview(array("q")), 3
-    if not (shape[1:] in ((3,), (4,)) or (len(shape) == 1 and shape[0] % 3 == 0)):
-        raise TypeError(f"this array has shape {shape}")
-    if len(code) != 1 or code not in "bBhHiIlLqQ":
-        raise TypeError(f"this array's items have format {view.format!r}")
-    columns = shape[1] if len(shape) == 2 else 3
-    raw = view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
-    if view.itemsize == 8 and code.islower():
-        return raw.cast("q"), columns
-    sized = {1: "b", 2: "h", 4: "i", 8: "q"}[view.itemsize]
-    items = array(sized if code.islower() else sized.upper(), raw.tobytes())
-    return memoryview(array("q", items)), columns
-
-
-def _flatten_rows(rows: list[Sequence[int]]) -> tuple[memoryview, int]:
-    columns = len(rows[0]) if rows else 3
-    try:
-        if columns in (3, 4) and set(map(len, rows)) <= {columns}:
-            return memoryview(array("q", chain.from_iterable(rows))), columns
-    except (TypeError, OverflowError):
-        pass  # Go through them again, one at a time, to name the row.
-    for index, row in enumerate(rows):
-        try:
-            if len(array("q", row)) != columns or columns not in (3, 4):
-                raise TypeError("each needs three numbers, or each four")
-        except (TypeError, OverflowError) as error:
-            raise TypeError(f"span {index}: {error}") from None
-    raise TypeError("they changed while they were read")
+def _end_loans_when_done(claim: Claim) -> None:
+    if claim.operation.outcome == OUTCOME_PENDING:
+        service.call_later(_LOAN_LOOK, lambda: _end_loans_when_done(claim))
+    else:
+        claim.end_loans()

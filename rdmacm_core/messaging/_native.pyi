@@ -8,6 +8,8 @@ MESSENGER_CONNECTING: int
 MESSENGER_OPEN: int
 MESSENGER_CLOSING: int
 MESSENGER_ENDED: int
+RAIL_UP: int
+RAIL_LOST: int
 CAUSE_NONE: int
 CAUSE_PEER_CLOSED: int
 CAUSE_PEER_ABORTED: int
@@ -15,6 +17,7 @@ CAUSE_VIOLATION: int
 CAUSE_COMPLETION: int
 CAUSE_VERB: int
 CAUSE_NO_MEMORY: int
+CAUSE_FENCED: int
 CAUSE_HOST: int
 OUTCOME_PENDING: int
 OUTCOME_DONE: int
@@ -25,6 +28,10 @@ OUTCOME_BUFFER_TOO_SMALL: int
 OUTCOME_WOULD_BLOCK: int
 OUTCOME_NO_MEMORY: int
 OUTCOME_TOO_MANY: int
+OUTCOME_STALE: int
+OUTCOME_FORBIDDEN: int
+OUTCOME_OUTSIDE: int
+OUTCOME_UNREACHABLE: int
 FAILURE_INHERITED: int
 FAILURE_BAD_TIMEOUT: int
 FAILURE_BAD_SPAN: int
@@ -36,22 +43,29 @@ OPERATION_FLUSH: int
 OPERATION_PROBE: int
 OPERATION_CLOSE: int
 OPERATION_CLOSE_ABRUPTLY: int
-NOTICE_OPEN: int
 NOTICE_ENDED: int
 NOTICE_WANTS_WINDOWS: int
 NOTICE_WANTS_STAGING: int
+NOTICE_NEEDS_STAGING: int
 NOTICE_WANTS_REST: int
+NOTICE_WANTS_WATCH: int
+NOTICE_RAIL_CHANGED: int
 NOTICE_POSTED: int
 PATIENCE_NONE: int
 PATIENCE_POLL: int
 PATIENCE_SPIN: int
 MOST_OPEN_TRANSFERS: int
+SPARE_SLOTS: int
+SPARE_SLOTS_TO_REJOIN: int
+TOKEN_OFFSET_BITS: int
 
 _Memory = tuple[int, int, int, int, int]
 """Where it is, its length, the adapter's address for it, its lkey and its rkey."""
+_Target = tuple[int, int, int]
+"""An address, an rkey and a length."""
 
 class Failure(Exception):
-    """Its arguments are an OUTCOME or a FAILURE, and the size or the row that it concerns."""
+    """Its arguments are an OUTCOME or a FAILURE, and the size, row or pair that it concerns."""
 
 def use_progress(table: int, /) -> None: ...
 
@@ -72,7 +86,10 @@ class Operation:
 
     def wait(self, timeout: float | None, /) -> bool: ...
     def cancel(self) -> bool: ...
-    def watch(self, poller: Poller, descriptor: int, token: int, /) -> bool:
+    def give_back(self) -> None:
+        """Cancel a receive, even one that has its message."""
+
+    def watch(self, poller: Poller, token: int, /) -> bool:
         """Have the poller report its next news. False if it has news already."""
 
     def result(self) -> Any: ...
@@ -84,27 +101,24 @@ class Operation:
         """Let go of it and its buffers. No other thread may be using it."""
 
 @final
-class Messenger:
-    def __new__(
-        cls,
-        *,
-        handles: tuple[int, int, int, int],
-        serial: int,
-        raw: bool,
-        slots: _Memory,
-        send_ring: _Memory,
-        probe_sink: _Memory,
-        slot_size: int,
-        slot_count: int,
-        send_depth: int,
-        max_inline: int,
-        max_frame: int,
-        max_request: int,
-        transfer_budget: int,
-        max_message_size: int,
-    ) -> Messenger:
-        """With handles of 0, it posts to the rings."""
+class Keys:
+    """A `struct region`, from its place, its length and whether it is in host memory."""
 
+    def __new__(cls, place: int, length: int, on_host: bool, /) -> Keys: ...
+    def add(
+        self, device: int, access: int, address: int, lkey: int, rkey: int, witness: _Target, /
+    ) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Exports:
+    def add(self, id: int, keys: Keys, access: int, /) -> None: ...
+    def withdraw(self, id: int, /) -> int:
+        """Each call gives the name of one more Messenger whose peer has asked, and at last 0."""
+
+@final
+class Messenger:
+    def __new__(cls, *, serial: int, raw: bool, max_message_size: int) -> Messenger: ...
     def call(self, kind: int, buffers: Any, timeout: float | None, /) -> Any:
         """A whole operation on unregistered buffers. A send with no time takes a copy."""
 
@@ -112,37 +126,77 @@ class Messenger:
     def start_transfer(
         self,
         reads: bool,
-        pairs: bytes,
+        pairs: list[tuple[Keys, int, int, int, int, int]],
         spans: ReadableBuffer,
         columns: int,
         notify: bytes | None,
-        confirmed: bool,
+        held: bool,
         /,
-    ) -> Operation: ...
+    ) -> Operation:
+        """A pair is an offset and a length in a region, and a token's address, rkey and length."""
+
     def next_finished(self) -> int: ...
-    def meet(
-        self,
-        *,
-        credits: int,
-        slot_size: int,
-        max_message_size: int,
-        writes: bool,
-        reads: bool,
-        probe: tuple[int, int, int],
-    ) -> None: ...
-    def open(self, proof: bytes | None, /) -> None: ...
+    def serve(self, exports: Exports, name: int, /) -> None: ...
+    def revoke(self, id: int, /) -> None: ...
+    def expect_question(self) -> None: ...
     def set_receive_limit(self, limit: int, /) -> None: ...
     def catch_up(self) -> None:
         """Handle what has arrived, and leave any work under way to the progress thread."""
 
     def announce_abort(self) -> None: ...
-    def lose(self) -> None: ...
+    def expect_no_rail(self) -> None: ...
     def end(self) -> None: ...
-    def provide(self, asked: int, pool: _Memory, /) -> None: ...
+    def unwatch(self) -> bool: ...
     def rest(self) -> bool: ...
     def status(self) -> tuple[Any, ...]: ...
     def descriptor(self) -> int: ...
     def close_descriptor(self) -> None: ...
+
+@final
+class Rail:
+    def __new__(
+        cls,
+        *,
+        messenger: Messenger,
+        handles: tuple[int, int, int, int],
+        serial: int,
+        slots: _Memory,
+        send_ring: _Memory,
+        probe_sink: _Memory,
+        slot_size: int,
+        slot_count: int,
+        credits: int,
+        send_depth: int,
+        max_inline: int,
+        max_frame: int,
+        max_request: int,
+        transfer_budget: int,
+        device: int,
+        relaxed: bool,
+        exposes_sinks: bool,
+    ) -> Rail:
+        """With handles of 0, it posts to the rings."""
+
+    def meet(
+        self,
+        *,
+        number: int,
+        rank: int,
+        credits: int,
+        slot_size: int,
+        writes: bool,
+        reads: bool,
+        probe: _Target,
+        max_message_size: int,
+        rejoins: bool,
+    ) -> None: ...
+    def commit(self, proof: bytes, /) -> None: ...
+    def admit(self) -> None: ...
+    def probe(self) -> None: ...
+    def provide(self, asked: int, pool: _Memory, /) -> None: ...
+    def lose(self) -> None: ...
+    def shut(self) -> None: ...
+    def status(self) -> tuple[Any, ...]: ...
     def take_posted(
         self,
     ) -> list[tuple[int, int, int, bool, bytes | None, tuple[int, int, int], int, int]]:

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.errors import ConfigError
+from rdmacm_core.messaging import _native
 from rdmacm_core.runtime.memlock import memlock_limit
 from rdmacm_core.verbs import Device
 
 KIB = 1024
 MIB = KIB * KIB
-SPARE_SLOTS = 8
-"""Receives beyond the credits, for the frames that take none."""
 
 _SLOT_SIZE = 4 * KIB + 64  # A 4 KiB message fits with its header.
 _CREDITS, _PINNED_CREDITS = 64, 32
@@ -33,6 +32,7 @@ class Layout(NamedTuple):
 
     slot_size: int
     slot_count: int
+    credits: int
     send_depth: int
     max_frame: int
     max_inline: int
@@ -47,6 +47,11 @@ class Layout(NamedTuple):
         return self.slot_size * self.slot_count
 
 
+def may_rejoin(config: EndpointConfig) -> bool:
+    """Whether this side lets further rails join a connection."""
+    return config.rails > 1 or config.reconnect
+
+
 def layout_for(config: EndpointConfig, device: Device) -> Layout:
     """Raises `ConfigError` for settings that the device cannot honour."""
     capabilities = device.capabilities
@@ -55,13 +60,14 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
     thrifty = limit is not None and limit < _AMPLE_LIMIT
     if config.framing == "raw":
         slot_size, max_frame = config.recv_size or 64 * KIB, _SLOT_SIZE
-        slot_count = config.recv_depth or (32 if pinned else 128)
+        credits = slot_count = config.recv_depth or (32 if pinned else 128)
     else:
         slot_size = config.recv_size or (_THRIFTY_SLOT_SIZE if thrifty else _SLOT_SIZE)
         max_frame = min(slot_size, _LARGEST_FRAME)
         usual = _THRIFTY_CREDITS if thrifty else _PINNED_CREDITS if pinned else _CREDITS
         credits = config.recv_depth or usual
-        slot_count = credits + SPARE_SLOTS
+        slot_count = credits + _native.SPARE_SLOTS
+        slot_count += _native.SPARE_SLOTS_TO_REJOIN * may_rejoin(config)
     if slot_count > capabilities.max_queue_depth:
         raise ConfigError(f"recv_depth is above what device {device.name} can post")
     depth = _adapter_send_depth(device, limit) if pinned else _SOFT_DEPTH
@@ -70,6 +76,7 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
     return Layout(
         slot_size=slot_size,
         slot_count=slot_count,
+        credits=credits,
         send_depth=depth,
         max_frame=max_frame,
         max_inline=_PINNED_INLINE if pinned else max_frame,

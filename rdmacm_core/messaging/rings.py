@@ -21,10 +21,10 @@ def needs_rings(qp: QueuePair) -> bool:
 class Rings:
     """Posts what the Messenger has asked for, and hands it the completions, on the service."""
 
-    def __init__(self, native: _native.Messenger, qp: QueuePair, cq: CompletionQueue) -> None:
+    def __init__(self, native: _native.Rail, qp: QueuePair, cq: CompletionQueue) -> None:
         self._native, self._qp, self._cq = native, qp, cq
         self.failure: RdmaOSError | None = None
-        """Why the backend refused a call, which has ended the Messenger."""
+        """Why the backend refused a call, which has lost the rail."""
         self._descriptor = cq.fileno()
         self._post()
         cq.arm()

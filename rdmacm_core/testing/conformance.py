@@ -18,4 +18,5 @@ class TestDevice(TransportSuite):
             pytest.exit(
                 "set RDMACM_TEST_URL to an address of this host, as in roce://10.0.0.1:0", 4
             )
-        return Target(url, ipv6_url=os.environ.get("RDMACM_TEST_IPV6_URL"))
+        ipv6, second = (os.environ.get(f"RDMACM_TEST_{name}_URL") for name in ("IPV6", "SECOND"))
+        return Target(url, ipv6_url=ipv6, second_url=second)

@@ -132,6 +132,12 @@ class Peer:
         self._pipe.close()
 
 
+def stop(peer: Peer) -> None:
+    """Return once the process is paused. SIGCONT lets it go on."""
+    os.kill(peer.pid, signal.SIGSTOP)
+    os.waitpid(peer.pid, os.WUNTRACED)
+
+
 def _thread_ids() -> list[str]:
     """A listing can skip a live thread while another exits, so two in a row must agree."""
     previous, listed = None, os.listdir("/proc/self/task")

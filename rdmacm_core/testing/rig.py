@@ -1,25 +1,42 @@
 """What each check is handed: the means to make ids and connections, all closed when it ends."""
 
+import ipaddress
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import rdmacm_core as rdma
-from rdmacm_core import Address, CmId, EventChannel, EventType, PortSpace
+from rdmacm_core import Address, CmId, EventChannel, EventType, PortSpace, aio
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.testing.processes import Peer, Task, eventually
 from rdmacm_core.testing.side import C, Inbox, Side
 from rdmacm_core.testing.target import Target
 
 T = TypeVar("T")
+L = TypeVar("L", rdma.Listener, aio.Listener)
+
+RAILS: dict[str, dict[str, Any]] = {
+    "one_rail": {},
+    "two_rails": {"rails": 2},
+    "reconnect": {"reconnect": True},
+}
+"""The settings with which each check of connections is run."""
+_NOT_SETTINGS = "domain", "private_data", "timeout"
+
+
+def _has_two_rails(connection: rdma.Connection) -> bool:
+    return connection.closed or sum(rail.up for rail in connection.rails) == 2
 
 
 class Rig(ExitStack):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, rails: str = "one_rail") -> None:
         super().__init__()
-        self.target = target
+        self.target, self.rails = target, rails
+        self._listeners: dict[Address, tuple[Address, ...]] = {}
         self.patience = target.patience
         self.quiet = target.patience / 400
         """How long to watch for what must not happen."""
@@ -119,16 +136,51 @@ class Rig(ExitStack):
 
     # Endpoints.
 
-    def listen(self, url: str | None = None, **settings: Any) -> rdma.Listener:
-        defaults: dict[str, Any] = {"handshake_timeout": self.patience, "linger": self.patience}
-        return self.own(rdma.listen(self.new_config(url), **defaults | settings))
+    @property
+    def second_url(self) -> str | None:
+        url, first = self.target.url, self.config.addresses[0]
+        if self.target.second_url or "{}" in url:
+            return self.target.second_url or url
+        if first.is_loopback and first.family == socket.AF_INET:
+            return url.replace(first.host, str(ipaddress.ip_address(first.host) + 1))
+        return None
 
-    def client_settings(self, **settings: Any) -> dict[str, Any]:
-        defaults = {"connect_timeout": self.patience, "linger": self.patience}
-        return {"config": self.config} | defaults | settings
+    def listener_config(self, url: str | None = None, **settings: Any) -> EndpointConfig:
+        config = self.new_config(url, **self._settings(settings, handshake_timeout=self.patience))
+        if config.rails == 1 or url:
+            return config
+        return config.replace(address=[*config.addresses, self.new_address(self.second_url)])
+
+    def note_listener(self, listener: L) -> L:
+        """A client that is sent to its first address gets them all."""
+        self._listeners[listener.addresses[0]] = listener.addresses
+        return listener
+
+    def client_config(self, address: Address, **settings: Any) -> EndpointConfig:
+        settings = self._settings(settings, connect_timeout=self.patience)
+        config = resolve(str(address), self.config, settings)
+        addresses = self._listeners.get(address, ())
+        return config.replace(address=addresses) if config.rails > 1 and addresses else config
+
+    def _settings(self, given: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+        rails = {} if given.get("framing") == "raw" else RAILS[self.rails]
+        patience = {"failover_timeout": self.patience / 5} if rails else {}
+        return {"linger": self.patience} | defaults | rails | patience | given
+
+    def listen(self, url: str | None = None, **settings: Any) -> rdma.Listener:
+        options = {name: settings.pop(name) for name in _NOT_SETTINGS if name in settings}
+        config = self.listener_config(url, **settings)
+        return self.note_listener(self.own(rdma.listen(config, **options)))
 
     def connect(self, address: Address, **settings: Any) -> rdma.Connection:
-        return self.adopt(rdma.connect(str(address), **self.client_settings(**settings)))
+        options = {name: settings.pop(name) for name in _NOT_SETTINGS if name in settings}
+        return self.adopt(rdma.connect(self.client_config(address, **settings), **options))
+
+    def await_rails(self, *connections: rdma.Connection) -> None:
+        """With two rails, wait until both are up."""
+        for connection in connections if self.rails == "two_rails" else ():
+            joined = self.eventually(partial(_has_two_rails, connection))
+            assert joined, f"no second rail has joined: {connection.rails}"
 
     def accept(self, listener: rdma.Listener) -> rdma.Connection:
         return self.adopt(listener.accept(timeout=self.patience))
@@ -145,7 +197,9 @@ class Rig(ExitStack):
 
     def connections(self, **settings: Any) -> tuple[rdma.Connection, rdma.Connection]:
         """A client's connection and the server's, both in this process."""
-        return self.connect_to(self.listen(**settings), **settings)
+        pair = self.connect_to(self.listen(**settings), **settings)
+        self.await_rails(*pair)
+        return pair
 
     def remote(
         self, run: Callable[[rdma.Connection, Peer], object], **settings: Any
@@ -155,7 +209,8 @@ class Rig(ExitStack):
         address = listener.addresses[0]
         peer = self.fork(lambda parent: run(self.connect(address, **settings), parent))
         try:
-            return self.accept(listener), peer
+            self.await_rails(server := self.accept(listener))
+            return server, peer
         except rdma.Timeout:
             peer.hear()  # The client's own error says more.
             raise

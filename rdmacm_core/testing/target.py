@@ -12,6 +12,9 @@ class Target:
     _: KW_ONLY
     ipv6_url: str | None = None
     """The same over IPv6. Without it the IPv6 checks are skipped."""
+    second_url: str | None = None
+    """Another address of the transport, for a second rail. A `url` with `{}` or on IPv4 loopback
+    needs none. Otherwise the checks on two rails are skipped without it."""
     multicast_group: str = "239.255.74.71"
     """The group that the multicast checks join."""
     patience: float = 10.0

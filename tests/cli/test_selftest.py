@@ -67,4 +67,6 @@ def test_a_terminal_gets_a_progress_bar_which_stays_out_of_the_report():
 def test_with_a_secret_it_skips_only_raw_framing(rdmacm, monkeypatch):
     monkeypatch.setenv("RDMACM_SECRET", "Zq7" * 11)
     outcome = rdmacm("selftest", f"roce://{own_loopback()}", *SMALL)
-    assert (outcome.code, named("skipped", outcome.out)) == (0, {"raw framing"}), outcome.out
+    assert (outcome.code, named("skipped", outcome.out)) == (0, {"raw framing", "protection"}), (
+        outcome.out
+    )

@@ -81,7 +81,7 @@ def test_a_whole_conversation(ends):
     conn.send(b"small")
     assert peer.recv(PATIENCE) == bytes.fromhex("0000000000000000 00000002 01 00 0000") + b"small"
     conn.close()
-    assert peer.recv(PATIENCE) == frame(scripted.CLOSE)
+    assert peer.recv(PATIENCE) == frame(scripted.CLOSE, size=1)
 
 
 def test_a_newer_client_with_unknown_features_is_answered_in_our_version(ends):
@@ -109,7 +109,7 @@ def test_a_flush_reads_the_probe_target_that_the_peer_offers(ends):
     domain = ends.stack.enter_context(rdma.Domain())
     target = domain.register(bytearray(1), "r")
     listener = ends.listen()
-    known = ends.join(listener, domain=domain)[0].export(target)
+    known = ends.join(ends.listen(framing="raw"), framing="raw", domain=domain)[0].export(target)
     trailer = struct.pack("!QI", known.address, known.rkey)
     accepted = ends.submit(listener.accept, PATIENCE)
     greeting = scripted.greeting(features=3 | 8, data=b"v1", trailer=trailer)

@@ -115,9 +115,10 @@ def test_cancel_ends_the_connection_if_the_peer_does_not_answer(client, way):
         input()
     """)
     remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
+    conn.read(local := conn.register(bytearray(100)), remote, PATIENCE)
     os.kill(process.pid, signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
-    transfer = getattr(conn, f"start_{way}")(conn.register(bytearray(100)), remote)
+    transfer = getattr(conn, f"start_{way}")(local, remote)
     with pytest.raises(rdma.Timeout, match="did not confirm"):
         transfer.cancel(0.05)
     assert conn.closed and transfer.done()

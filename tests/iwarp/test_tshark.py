@@ -17,7 +17,6 @@ def serve():
         conn.send(conn.export(conn.register(bytearray(size), "rw")).to_bytes())
         while conn.recv(20):
             conn.send(b"ok")
-        conn.recv(20)
 
 size = int(sys.argv[2])
 threading.excepthook = lambda _: None
@@ -31,8 +30,12 @@ with rdma.listen(sys.argv[1]) as listener:
     conn.write(local, remote)
     conn.flush()
     conn.read(local, remote)
+    conn.close()
+with rdma.listen(sys.argv[1], framing="raw") as listener:  # Only there can a bad key be sent.
+    threading.Thread(target=lambda: listener.accept(20).recv(20)).start()
+    conn = rdma.connect(listener.addresses[0], framing="raw")
     try:
-        conn.read(local, rdma.RemoteRegion(remote.address, remote.rkey ^ 1, size))
+        conn.read(conn.register(bytearray(8)), rdma.RemoteRegion(4096, 1, 8))
     except rdma.ConnectionClosed:
         pass
 """

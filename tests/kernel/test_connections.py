@@ -31,7 +31,7 @@ def stream(rig, client, server, message, landing, count=1):
 
 async def awaited_pair(rig):
     async with await aio.listen(rig.new_config()) as listener:
-        connecting = aio.connect(str(listener.addresses[0]), **rig.client_settings())
+        connecting = aio.connect(rig.client_config(listener.addresses[0]))
         return await asyncio.gather(connecting, listener.accept(rig.patience))
 
 
@@ -183,17 +183,15 @@ def test_a_probe_gives_the_peer_no_key_to_more_than_a_spare_byte(host, adapter, 
     assert {each.length for each in writable} == {2}
 
 
-@on("cxgb4")
-def test_a_region_opens_to_writes_only_once_it_is_read_into(host, adapter):
-    client, server = adapter.connections()
-    remote = server.export(server.register(pattern(5000), "r"))
+@on("mlx5-roce")
+def test_a_region_that_is_only_exported_is_locked_once(host, adapter):
+    _, server = adapter.connections()
     host.library.settings.records = True
-    local = client.register(landing := bytearray(5000), "r")
-    client.read(local, remote, adapter.patience)
-    assert same(landing, pattern(5000))
-    exported, sink = host.library.registrations
-    assert (client.export(local).rkey, exported.access & Access.REMOTE_WRITE) == (exported.key, 0)
-    assert sink.access & Access.REMOTE_WRITE
+    region = server.register(pattern(5000), "r")
+    assert server.export(region) == server.export(region[:])
+    assert [each.access & Access.REMOTE_READ for each in host.library.registrations] == [
+        Access.REMOTE_READ
+    ]
 
 
 @on("mlx5-ib")

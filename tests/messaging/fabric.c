@@ -21,27 +21,32 @@ static struct packet *pop(struct packets *packets)
     return first;
 }
 
-static struct key *find(struct port *port, uint32_t number)
+static struct table_entry *find(struct adapter *adapter, uint32_t number)
 {
-    struct key *key = &port->keys[number % MOST_KEYS];
+    struct table_entry *key = &adapter->keys[number % MOST_KEYS];
 
     return number && key->number == number ? key : NULL;
 }
 
-static struct key *open_key(struct port *port, void *bytes, uint64_t address, size_t length)
+static struct table_entry *open_key(struct adapter *adapter, void *bytes, uint64_t address,
+                                    size_t length)
 {
-    CHECK(++port->keys_open < MOST_KEYS);
-    while (port->keys[++port->keys_made % MOST_KEYS].number)
+    CHECK(++adapter->keys_open < MOST_KEYS);
+    while (adapter->keys[++adapter->keys_made % MOST_KEYS].number)
         ;
-    struct key *key = &port->keys[port->keys_made % MOST_KEYS];
-    *key = (struct key){bytes, NULL, address, length, 0, port->keys_made};
+    struct table_entry *key = &adapter->keys[adapter->keys_made % MOST_KEYS];
+    *key = (struct table_entry){.bytes = bytes,
+                                .address = address,
+                                .length = length,
+                                .number = adapter->keys_made,
+                                .excused = key->excused};
     return key;
 }
 
-static char *resolve(struct port *port, uint32_t number, uint64_t address, uint64_t length)
+static char *resolve(struct adapter *adapter, uint32_t number, uint64_t address, uint64_t length)
 {
     static char nothing;
-    struct key *key = find(port, number);
+    struct table_entry *key = find(adapter, number);
 
     if (!length)
         return &nothing;
@@ -52,21 +57,23 @@ static char *resolve(struct port *port, uint32_t number, uint64_t address, uint6
     return key->bytes + (address - key->address);
 }
 
-struct memory port_register(struct port *port, void *bytes, size_t length)
+struct memory adapter_register(struct adapter *adapter, void *bytes, size_t length, bool relaxed)
 {
-    struct key *key = open_key(port, bytes, 0x1000, length);
+    struct table_entry *key = open_key(adapter, bytes, 0x1000, length);
 
-    return (struct memory){bytes, length, key->address, key->number, key->number, true};
+    key->relaxed = relaxed;
+    return (struct memory){bytes, length, key->address, key->number, key->number};
 }
 
-void port_deregister(struct port *port, uint32_t number)
+void adapter_deregister(struct adapter *adapter, uint32_t number, bool excused)
 {
-    struct key *key = find(port, number);
+    struct table_entry *key = find(adapter, number);
 
     CHECK(key);
     free(key->own);
     key->number = 0;
-    port->keys_open--;
+    key->excused = excused ? number : key->excused;
+    adapter->keys_open--;
 }
 
 static void complete(struct port *port, uint64_t id, uint32_t status, uint32_t length)
@@ -82,8 +89,31 @@ static void complete_send(struct port *port, const struct verbs_request *request
         complete(port, request->id, VERBS_SUCCESS, 0);
 }
 
+static void land(struct port *port, const struct packet *packet)
+{
+    const struct verbs_request *request = &packet->request;
+    struct table_entry *key = find(port->adapter, request->rkey);
+
+    if (!key) { /* its revocation would have waited for it */
+        CHECK(port->adapter->keys[request->rkey % MOST_KEYS].excused == request->rkey);
+        return;
+    }
+    memcpy(resolve(port->adapter, request->rkey, request->remote_address, request->length),
+           packet->bytes, request->length);
+    key->written = larger(key->written, request->remote_address - key->address + request->length);
+}
+
+static void land_all(struct port *port)
+{
+    for (struct packet *packet; (packet = port->unlanded); free(packet)) {
+        port->unlanded = packet->next;
+        land(port, packet);
+    }
+}
+
 void port_fail(struct port *port)
 {
+    land_all(port);
     if (!port->failed)
         complete(port, 0, VERBS_FLUSHED, 0);
     port->failed = true;
@@ -96,15 +126,15 @@ static int post_send(void *handle, const struct verbs_request *requests, int cou
     struct port *port = handle;
 
     if (port->failed)
-        return port->habits.refuses_posts ? -EINVAL : 0;
+        return port->adapter->habits.refuses_posts ? -EINVAL : 0;
     CHECK(count <= VERBS_BATCH);
     for (const struct verbs_request *request = requests; count--; request++) {
         struct packet *packet = malloc(sizeof *packet + request->length);
 
-        CHECK(request->id - port->last_polled_send <= port->habits.send_depth);
+        CHECK(request->id - port->last_polled_send <= port->adapter->habits.send_depth);
         *packet = (struct packet){.request = *request};
         if (request->inline_data) {
-            CHECK(request->length <= port->habits.max_inline);
+            CHECK(request->length <= port->adapter->habits.max_inline);
             memcpy(packet->bytes, request->inline_data, request->length);
         }
         push(&port->unsent, packet);
@@ -118,7 +148,7 @@ static int post_recv(void *handle, uint64_t address, uint32_t size, uint32_t lke
     struct port *port = handle;
 
     if (port->failed)
-        return port->habits.refuses_posts ? -EINVAL : 0;
+        return port->adapter->habits.refuses_posts ? -EINVAL : 0;
     for (; count--; address += size) {
         CHECK(port->receive_tail - port->receive_head < QUEUE_SIZE);
         port->receives[port->receive_tail++ % QUEUE_SIZE] =
@@ -140,34 +170,36 @@ static int poll_port(void *handle, struct verbs_completion *completions, int mos
     return count;
 }
 
-static int64_t open_source(void *port, const void *memory, size_t length)
+static int64_t open_source(void *adapter, const void *memory, size_t length)
 {
-    return open_key(port, (void *)memory, (uintptr_t)memory, length)->number;
+    return open_key(adapter, (void *)memory, (uintptr_t)memory, length)->number;
 }
 
-static int64_t open_window(void *port, size_t length)
+static int64_t open_window(void *adapter, size_t length)
 {
-    return open_key(port, NULL, 0, length)->number;
+    return open_key(adapter, NULL, 0, length)->number;
 }
 
-static int move(void *port, uint32_t number, void *memory, size_t length, bool written_only)
+static int move(void *adapter, uint32_t number, void *memory, size_t length, bool written_only)
 {
-    struct key *key = find(port, number);
+    struct table_entry *key = find(adapter, number);
 
     CHECK(key && length <= key->length);
     if (!memory && key->written)
         return -EBUSY;
     size_t kept = written_only ? smaller(key->written, length) : length;
     if (kept)
-        memmove(memory, resolve(port, number, key->address, kept), kept);
+        memmove(memory, resolve(adapter, number, key->address, kept), kept);
     free(key->own);
-    *key = (struct key){memory, NULL, key->address, length, key->written, number};
+    key->bytes = memory;
+    key->own = NULL;
+    key->length = length;
     return 0;
 }
 
-static void revoke_key(void *port, uint32_t number)
+static void revoke_key(void *adapter, uint32_t number)
 {
-    port_deregister(port, number);
+    adapter_deregister(adapter, number, false);
 }
 
 struct verbs_handles port_handles(struct port *port)
@@ -182,14 +214,15 @@ struct verbs_handles port_handles(struct port *port)
                                          .move = move,
                                          .revoke = revoke_key};
 
-    return (struct verbs_handles){port->habits.movable ? &movable : &pinned, port, port, port};
+    return (struct verbs_handles){port->adapter->habits.movable ? &movable : &pinned, port, port,
+                                  port->adapter};
 }
 
-void port_init(struct port *port, struct port *peer, struct habits habits)
+void port_init(struct port *port, struct port *peer, struct adapter *adapter)
 {
     memset(port, 0, sizeof *port);
     port->peer = peer;
-    port->habits = habits;
+    port->adapter = adapter;
     port->last_polled_send = FIRST_SEND;
 }
 
@@ -201,12 +234,13 @@ bool port_send(struct port *port)
         return false;
     const struct verbs_request *request = &packet->request;
     if (request->opcode != VERBS_READ && !request->inline_data) {
-        const char *source = resolve(port, request->lkey, request->address, request->length);
+        const char *source =
+            resolve(port->adapter, request->lkey, request->address, request->length);
 
         CHECK(source);
         memcpy(packet->bytes, source, request->length);
     }
-    if (request->opcode != VERBS_READ && !port->habits.acknowledged)
+    if (request->opcode != VERBS_READ && !port->adapter->habits.acknowledged)
         complete_send(port, request); /* ahead of any READ that is unanswered, as on siw */
     push(&port->wire, packet);
     return true;
@@ -218,31 +252,51 @@ bool port_inject(struct port *port, const void *bytes, size_t length)
         return false;
     const struct verbs_request *slot = &port->receives[port->receive_head++ % QUEUE_SIZE];
     CHECK(length <= slot->length);
-    memcpy(resolve(port, slot->lkey, slot->address, length), bytes, length);
+    land_all(port);
+    memcpy(resolve(port->adapter, slot->lkey, slot->address, length), bytes, length);
     complete(port, slot->id, VERBS_SUCCESS, length);
     return true;
 }
 
-/* False if the packet's key or range is bad. */
-static bool serve(struct port *to, struct packet *packet)
+/* Where the request leads, or NULL if it has broken the queue pair. */
+static char *reach(struct port *to, const struct verbs_request *request)
+{
+    char *memory = resolve(to->adapter, request->rkey, request->remote_address, request->length);
+
+    if (!memory) {
+        CHECK(to->adapter->keys[request->rkey % MOST_KEYS].excused == request->rkey);
+        port_fail(to);
+    }
+    return memory;
+}
+
+static void fetch(struct port *from, struct packet *packet)
+{
+    const char *memory = reach(from, &packet->request);
+
+    if (memory)
+        memcpy(packet->bytes, memory, packet->request.length);
+}
+
+static void serve(struct port *to, struct packet *packet)
 {
     const struct verbs_request *request = &packet->request;
 
     if (request->opcode == VERBS_SEND) {
         CHECK(port_inject(to, packet->bytes, request->length));
-        return true;
-    }
-    char *memory = resolve(to, request->rkey, request->remote_address, request->length);
-    if (memory && request->opcode == VERBS_READ) {
-        memcpy(packet->bytes, memory, request->length);
-    } else if (memory) {
-        struct key *key = find(to, request->rkey);
-        uint64_t end = request->remote_address - key->address + request->length;
+    } else if (request->opcode == VERBS_READ) {
+        if (request->length)
+            land_all(to);
+        fetch(to, packet);
+    } else if (reach(to, request) && find(to->adapter, request->rkey)->relaxed) {
+        size_t size = sizeof *packet + request->length;
+        struct packet *copy = memcpy(malloc(size), packet, size);
 
-        memcpy(memory, packet->bytes, request->length);
-        key->written = end > key->written ? end : key->written;
+        copy->next = to->unlanded;
+        to->unlanded = copy;
+    } else if (!to->failed) {
+        land(to, packet);
     }
-    return memory != NULL;
 }
 
 static void place_response(struct port *port, const struct packet *packet)
@@ -250,7 +304,7 @@ static void place_response(struct port *port, const struct packet *packet)
     const struct verbs_request *request = &packet->request;
 
     if (request->opcode == VERBS_READ) {
-        char *sink = resolve(port, request->lkey, request->address, request->length);
+        char *sink = resolve(port->adapter, request->lkey, request->address, request->length);
 
         CHECK(sink);
         memcpy(sink, packet->bytes, request->length);
@@ -263,15 +317,26 @@ bool port_deliver(struct port *port)
     struct port *to = port->peer;
     struct packet *packet = port->wire.first;
 
-    if (!packet || (to->habits.waits_for_receive && !to->failed && !packet->response &&
+    if (!packet || (to->adapter->habits.waits_for_receive && !to->failed && !packet->response &&
                     packet->request.opcode == VERBS_SEND && to->receive_head == to->receive_tail))
         return false;
     pop(&port->wire);
+    if (packet->response && packet->request.opcode == VERBS_READ &&
+        port->adapter->habits.reads_late) {
+        if (!port->failed)
+            fetch(port, packet);
+        if (port->failed) { /* so nothing behind it has left either */
+            free(packet);
+            port_clear_wire(port);
+            return true;
+        }
+    }
     if (!to->failed && packet->response) {
         place_response(to, packet);
     } else if (!to->failed) {
-        CHECK(serve(to, packet)); /* between two of our own, no key is ever bad */
-        if (packet->request.opcode == VERBS_READ || port->habits.acknowledged) {
+        serve(to, packet);
+        if (!to->failed &&
+            (packet->request.opcode == VERBS_READ || port->adapter->habits.acknowledged)) {
             packet->response = true;
             push(&to->wire, packet);
             return true;
@@ -281,10 +346,8 @@ bool port_deliver(struct port *port)
     return true;
 }
 
-void port_free(struct port *port)
+void port_clear_wire(struct port *port)
 {
-    port_fail(port);
     for (struct packet *packet; (packet = pop(&port->wire));)
         free(packet);
-    CHECK(!port->keys_open);
 }

@@ -3,6 +3,7 @@ import errno
 import pytest
 
 import rdmacm_core as rdma
+from rdmacm_core.runtime.service import service
 from rdmacm_core.testing.processes import eventually
 from tests.endpoint.conftest import PATIENCE, ends  # noqa: F401
 from tests.support.targets import own_loopback
@@ -24,9 +25,15 @@ def await_rails(count, *conns):
 
 def break_rail(conn, index=0):
     """As when the transport reports a failure."""
-    rails = list(conn._bundle.rails.values())
+    rails = [rail for rail in conn._association.rails if rail.up]
     if rails:
         rails[index % len(rails)].end(rdma.ConnectionClosed("the cable was cut", errno.ENETDOWN))
+
+
+def break_all(conn, *causes):
+    with service.lock:
+        for rail, cause in zip(list(conn._association.rails), causes, strict=True):
+            rail.end(rdma.ConnectionClosed(cause))
 
 
 @pytest.fixture

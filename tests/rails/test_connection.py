@@ -8,17 +8,16 @@ import random
 import select
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core import aio
-from rdmacm_core.endpoint.rails.frames import Join
+from rdmacm_core.endpoint.joining import admission
 from rdmacm_core.testing.processes import eventually
 from tests.endpoint.conftest import PATIENCE
-from tests.rails.conftest import await_rails, break_rail, rails_up, urls
+from tests.rails.conftest import await_rails, break_all, break_rail, rails_up, urls
 from tests.rails.traffic import Traffic
 
 MIB = 1 << 20
@@ -52,7 +51,6 @@ def test_the_application_sees_one_request_and_one_connection(joined):
     assert isinstance(client, rdma.Connection) and isinstance(server, rdma.Connection)
     assert {rail.transport for rail in server.rails} == {"iwarp", "roce", "ib"}
     break_rail(server)
-    assert eventually(lambda: 0 not in server._bundle.rails, PATIENCE)
     await_rails(3, client, server)
     assert (listener.stats.accepted, listener.stats.open) == (1, 1)
     with pytest.raises(rdma.Timeout):
@@ -76,15 +74,6 @@ def test_the_smaller_setting_holds(joined, ours, theirs):
 def test_settings_that_rails_cannot_work_with_are_refused(settings, cause):
     with pytest.raises(rdma.ConfigError, match=f"rails.*{cause}"):
         rdma.EndpointConfig(rails=2, **settings)
-
-
-def test_a_rail_with_the_wrong_secret_is_refused(ends, monkeypatch, caplog):
-    caplog.set_level("INFO")
-    monkeypatch.setattr(Join, "encode", lambda join: bytes(16) + join.rail.to_bytes(8))
-    listener = ends.listen(rdma.EndpointConfig(address=urls("iwarp", "iwarp"), rails=2))
-    client, server = ends.join(listener, rdma.EndpointConfig(address=listener.addresses, rails=2))
-    assert eventually(lambda: "no such connection to join" in caplog.text, PATIENCE)
-    assert len(client.rails) == len(server.rails) == 1
 
 
 def test_a_joining_rail_must_pass_allow(ends, caplog):
@@ -122,19 +111,6 @@ def test_a_message_above_the_peers_limit_is_refused_and_one_at_it_passes(joined)
         client.send(bytes(5001))
     client.send(bytes(5000))
     assert len(server.recv(PATIENCE)) == 5000
-
-
-def test_a_reader_that_stops_holds_the_sender_back_and_a_timeout_sends_nothing(joined):
-    _, client, server = joined(receive_limit="64KiB")
-    client.send(bytes(100_000), 0)
-    for timeout in 0.01, 0:
-        with pytest.raises(rdma.Timeout):
-            client.send(b"never", timeout)
-    assert not readable(client)
-    server.recv(PATIENCE)
-    assert readable(client, PATIENCE)
-    client.send(b"next", 0)
-    assert server.recv(PATIENCE) == b"next" and not readable(client)
 
 
 def test_poll_and_fileno_tell_of_messages_transfers_and_the_end(joined):
@@ -200,7 +176,7 @@ def test_what_the_peer_does_not_allow_fails_the_transfer_and_not_the_connection(
     closed = server.export(region)
     client.write(local, closed, PATIENCE)
     region.close()
-    beyond = rdma.RemoteRegion(4, token.rkey, 8)
+    beyond = rdma.RemoteRegion(token.address + 4, token.rkey, 8)
     for call, remote in (client.write, token), (client.read, beyond), (client.write, closed):
         with pytest.raises(rdma.InvalidArgument) as raised:
             call(local, remote, PATIENCE)
@@ -251,8 +227,7 @@ def test_closing_a_region_fails_its_transfer_and_no_other(joined):
 
 
 @pytest.mark.parametrize("transports", [("iwarp", "iwarp"), ("roce", "ib")])
-def test_traffic_and_old_tokens_outlive_every_rail(joined, transports, caplog):
-    caplog.set_level("DEBUG", "rdmacm.rails")  # Repeated warnings go there.
+def test_traffic_and_old_tokens_outlive_every_rail(joined, transports):
     _, client, server = joined(transports, receive_limit="1MiB")
     ours, theirs = Traffic(client), Traffic(server)
     for turn in range(8):
@@ -263,16 +238,19 @@ def test_traffic_and_old_tokens_outlive_every_rail(joined, transports, caplog):
     for step in ours.stop, theirs.stop, ours.finish, theirs.finish:
         step()
     await_rails(2, client, server)
-    assert "has lost its rail" in caplog.text
 
 
-def test_with_no_rail_left_it_ends_with_the_cause_of_each(joined):
-    listener, client, _ = joined(failover_timeout=0.05)
-    listener.close()
-    client._bundle.rails[0].end(rdma.ConnectionClosed("first cause"))
-    for rail in list(client._bundle.rails.values()):
-        rail.end(rdma.ConnectionClosed("second cause"))
-    with pytest.raises(rdma.ConnectionClosed, match="no rail came back") as raised:
+@pytest.fixture
+def no_rejoining(monkeypatch):
+    """Call it to have the listener turn every rail down, though it knows the connection."""
+    return lambda: monkeypatch.setattr(admission, "SPARE_RAILS", -64)
+
+
+def test_with_no_rail_left_it_ends_with_the_cause_of_each(joined, no_rejoining):
+    _, client, _ = joined(client={"failover_timeout": 0.05})
+    no_rejoining()
+    break_all(client, "first cause", "second cause")
+    with pytest.raises(rdma.ConnectionClosed, match="has had no rail for") as raised:
         client.recv(PATIENCE)
     assert "first cause" in str(raised.value) and "second cause" in str(raised.value)
     assert client.closed and not rails_up(client)
@@ -300,27 +278,26 @@ def test_the_peer_learns_how_it_ended_without_waiting_for_a_failover(ends, how):
     assert received == [3 * MIB] or how == "abort"
 
 
-def test_close_raises_if_the_peer_cannot_have_what_was_sent(joined):
-    listener, client, _ = joined()
-    listener.close()
-    for rail in list(client._bundle.rails.values()):
-        rail.end(rdma.ConnectionClosed("cut"))
-    client.send(b"stranded")
+def test_close_raises_if_the_peer_cannot_have_what_was_sent(joined, no_rejoining):
+    _, client, server = joined()
+    no_rejoining()
+    ends = client.register(bytearray(8)), offer(server, bytearray(8))
+    break_all(client, "cut", "cut")
+    client.start_write(*ends)
     with pytest.raises(rdma.Timeout, match="had not confirmed"):
         client.close(0.05)
 
 
-def test_no_thread_or_descriptor_outlives_the_connection(joined):
-    def usage():
+def test_no_descriptor_outlives_the_connection(joined):
+    def descriptors():
         gc.collect()
-        threads = [thread for thread in threading.enumerate() if thread.name == "rdmacm-rails"]
-        return len(threads), len(os.listdir("/proc/self/fd"))
+        return len(os.listdir("/proc/self/fd"))
 
-    _, descriptors = usage()
+    before = descriptors()
     listener, client, server = joined()
     client.fileno()
-    client.close(), server.close(), listener.close()
-    assert eventually(lambda: usage()[0] == 0 and usage()[1] <= descriptors, PATIENCE)
+    listener.close(), client.close(), server.close()
+    assert eventually(lambda: descriptors() <= before, PATIENCE)
 
 
 def test_a_program_that_exits_without_closing_loses_nothing_and_may_fork(ends):

@@ -3,6 +3,7 @@
 import os
 import random
 from functools import partial
+from typing import Any
 
 import rdmacm_core as rdma
 from rdmacm_core.cli.selftest.rig import Check, Rig, failure_of, require, require_same, span_of
@@ -14,8 +15,10 @@ _REPEATS = 1000
 class _Memories:
     """A buffer at each end of a connection, which the client reads and writes."""
 
-    def __init__(self, rig: Rig, most: int | None = None, access: str = "rw") -> None:
-        self.client, self.server = rig.pair()
+    def __init__(
+        self, rig: Rig, most: int | None = None, access: str = "rw", **settings: Any
+    ) -> None:
+        self.client, self.server = rig.pair(**settings)
         self.size = min(rig.most_to_register(self.client), most or rig.largest)
         self.near, self.far = (bytearray(os.urandom(self.size + _MARGIN)) for _ in range(2))
         self.local = self.client.register(self.near)
@@ -122,13 +125,12 @@ def write_then_send(rig: Rig) -> str:
 
 
 def protection(rig: Rig) -> str:
-    pair = _Memories(rig, 4096, access="r")
+    # With message framing the write would be refused before the device saw it.
+    pair = _Memories(rig, 4096, access="r", framing="raw", rails=1, reconnect=False)
     before = bytes(pair.far)
-    # As a peer would describe it that ignores the token's access.
-    remote = rdma.RemoteRegion(pair.remote.address, pair.remote.rkey, pair.remote.length)
 
     def write() -> None:
-        pair.client.write(pair.local, remote, rig.patience)
+        pair.client.write(pair.local, pair.remote, rig.patience)
         pair.client.flush(rig.patience)
 
     error = failure_of(write, "a write to a read-only region")
@@ -147,5 +149,5 @@ CHECKS = (
     Check("cancel", cancelling, ("write", "read")),
     Check("region messages", messages_in_regions, ("write",)),
     Check("ordering", write_then_send, ("write",)),
-    Check("protection", protection, ("write", "read")),
+    Check("protection", protection, ("write", "read"), is_raw=True),
 )

@@ -72,6 +72,7 @@ const void *kernel_verbs_table(void)
         .wait = cq_wait,
         .wake = wake,
         .doorbell = doorbell,
+        .descriptor = doorbell,
         .arm = arm,
     };
 

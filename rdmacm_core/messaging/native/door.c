@@ -2,12 +2,14 @@
 #include "door.h"
 
 #include <errno.h>
+#include <string.h>
 
+#include "frames.h"
 #include "poller.h"
 
 #define FOR_EVER_SECONDS 1e9
 
-PyTypeObject *operation_type, *poller_type;
+PyTypeObject *messenger_type, *operation_type, *poller_type, *keys_type, *exports_type;
 const struct progress_calls *progress_calls;
 static PyObject *failure;
 
@@ -133,32 +135,70 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(MESSENGER_CONNECTING), CONSTANT(MESSENGER_OPEN),
-    CONSTANT(MESSENGER_CLOSING),    CONSTANT(MESSENGER_ENDED),
-    CONSTANT(CAUSE_NONE),           CONSTANT(CAUSE_PEER_CLOSED),
-    CONSTANT(CAUSE_PEER_ABORTED),   CONSTANT(CAUSE_VIOLATION),
-    CONSTANT(CAUSE_COMPLETION),     CONSTANT(CAUSE_VERB),
-    CONSTANT(CAUSE_NO_MEMORY),      CONSTANT(CAUSE_HOST),
-    CONSTANT(OUTCOME_PENDING),      CONSTANT(OUTCOME_DONE),
-    CONSTANT(OUTCOME_CANCELLED),    CONSTANT(OUTCOME_ENDED),
-    CONSTANT(OUTCOME_TOO_LARGE),    CONSTANT(OUTCOME_BUFFER_TOO_SMALL),
-    CONSTANT(OUTCOME_WOULD_BLOCK),  CONSTANT(OUTCOME_NO_MEMORY),
-    CONSTANT(OUTCOME_TOO_MANY),     CONSTANT(FAILURE_INHERITED),
-    CONSTANT(FAILURE_BAD_TIMEOUT),  CONSTANT(FAILURE_BAD_SPAN),
-    CONSTANT(FAILURE_OTHER_LOOP),   CONSTANT(OPERATION_SEND),
-    CONSTANT(OPERATION_RECEIVE),    CONSTANT(OPERATION_PEEK),
-    CONSTANT(OPERATION_FLUSH),      CONSTANT(OPERATION_PROBE),
-    CONSTANT(OPERATION_CLOSE),      CONSTANT(OPERATION_CLOSE_ABRUPTLY),
-    CONSTANT(NOTICE_OPEN),          CONSTANT(NOTICE_ENDED),
-    CONSTANT(NOTICE_WANTS_WINDOWS), CONSTANT(NOTICE_WANTS_STAGING),
-    CONSTANT(NOTICE_WANTS_REST),    CONSTANT(NOTICE_POSTED),
-    CONSTANT(PATIENCE_NONE),        CONSTANT(PATIENCE_POLL),
-    CONSTANT(PATIENCE_SPIN),        CONSTANT(MOST_OPEN_TRANSFERS),
+    CONSTANT(MESSENGER_CONNECTING),
+    CONSTANT(MESSENGER_OPEN),
+    CONSTANT(MESSENGER_CLOSING),
+    CONSTANT(MESSENGER_ENDED),
+    CONSTANT(RAIL_UP),
+    CONSTANT(RAIL_LOST),
+    CONSTANT(CAUSE_NONE),
+    CONSTANT(CAUSE_PEER_CLOSED),
+    CONSTANT(CAUSE_PEER_ABORTED),
+    CONSTANT(CAUSE_VIOLATION),
+    CONSTANT(CAUSE_COMPLETION),
+    CONSTANT(CAUSE_VERB),
+    CONSTANT(CAUSE_NO_MEMORY),
+    CONSTANT(CAUSE_FENCED),
+    CONSTANT(CAUSE_HOST),
+    CONSTANT(OUTCOME_PENDING),
+    CONSTANT(OUTCOME_DONE),
+    CONSTANT(OUTCOME_CANCELLED),
+    CONSTANT(OUTCOME_ENDED),
+    CONSTANT(OUTCOME_TOO_LARGE),
+    CONSTANT(OUTCOME_BUFFER_TOO_SMALL),
+    CONSTANT(OUTCOME_WOULD_BLOCK),
+    CONSTANT(OUTCOME_NO_MEMORY),
+    CONSTANT(OUTCOME_TOO_MANY),
+    CONSTANT(OUTCOME_STALE),
+    CONSTANT(OUTCOME_FORBIDDEN),
+    CONSTANT(OUTCOME_OUTSIDE),
+    CONSTANT(OUTCOME_UNREACHABLE),
+    CONSTANT(FAILURE_INHERITED),
+    CONSTANT(FAILURE_BAD_TIMEOUT),
+    CONSTANT(FAILURE_BAD_SPAN),
+    CONSTANT(FAILURE_OTHER_LOOP),
+    CONSTANT(OPERATION_SEND),
+    CONSTANT(OPERATION_RECEIVE),
+    CONSTANT(OPERATION_PEEK),
+    CONSTANT(OPERATION_FLUSH),
+    CONSTANT(OPERATION_PROBE),
+    CONSTANT(OPERATION_CLOSE),
+    CONSTANT(OPERATION_CLOSE_ABRUPTLY),
+    CONSTANT(NOTICE_ENDED),
+    CONSTANT(NOTICE_WANTS_WINDOWS),
+    CONSTANT(NOTICE_WANTS_STAGING),
+    CONSTANT(NOTICE_NEEDS_STAGING),
+    CONSTANT(NOTICE_WANTS_REST),
+    CONSTANT(NOTICE_WANTS_WATCH),
+    CONSTANT(NOTICE_RAIL_CHANGED),
+    CONSTANT(NOTICE_POSTED),
+    CONSTANT(PATIENCE_NONE),
+    CONSTANT(PATIENCE_POLL),
+    CONSTANT(PATIENCE_SPIN),
+    CONSTANT(MOST_OPEN_TRANSFERS),
+    CONSTANT(SPARE_SLOTS),
+    CONSTANT(SPARE_SLOTS_TO_REJOIN),
+    CONSTANT(TOKEN_OFFSET_BITS),
 };
 
 static PyObject *add(PyObject *module, const char *name, PyObject *value)
 {
     return value && !PyModule_AddObjectRef(module, name, value) ? value : NULL;
+}
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
+{
+    return (PyTypeObject *)add(module, strrchr(spec->name, '.') + 1, PyType_FromSpec(spec));
 }
 
 PyMODINIT_FUNC PyInit__native(void)
@@ -168,9 +208,11 @@ PyMODINIT_FUNC PyInit__native(void)
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
 
-    if (!module || !add(module, "Messenger", PyType_FromSpec(&messenger_spec)) ||
-        !(operation_type = (void *)add(module, "Operation", PyType_FromSpec(&operation_spec))) ||
-        !(poller_type = (void *)add(module, "Poller", PyType_FromSpec(&poller_spec))) ||
+    if (!module || !(messenger_type = add_type(module, &messenger_spec)) ||
+        !add_type(module, &rail_spec) || !(operation_type = add_type(module, &operation_spec)) ||
+        !(poller_type = add_type(module, &poller_spec)) ||
+        !(keys_type = add_type(module, &keys_spec)) ||
+        !(exports_type = add_type(module, &exports_spec)) ||
         !(failure = add(module, "Failure",
                         PyErr_NewException("rdmacm_core.messaging._native.Failure", NULL, NULL))))
         return NULL;

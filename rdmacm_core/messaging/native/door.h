@@ -12,15 +12,21 @@
 #include <Python.h>
 
 #include "driver.h"
-#include "rings.h"
 
 /* Failures of the door's own, which continue enum outcome. */
 enum { FAILURE_INHERITED = 100, FAILURE_BAD_TIMEOUT, FAILURE_BAD_SPAN, FAILURE_OTHER_LOOP };
 
 typedef struct {
     PyObject_HEAD struct driver *driver;
-    struct rings rings;
 } Messenger;
+
+typedef struct {
+    PyObject_HEAD struct region *region;
+} Keys;
+
+typedef struct {
+    PyObject_HEAD struct exports *exports;
+} Exports;
 
 typedef struct {
     PyObject_HEAD Messenger *messenger;
@@ -42,10 +48,15 @@ typedef struct {
         PyEval_RestoreThread(thread);                                                              \
     } while (0)
 
+/* Runs a statement on the Messenger, as m. The calls that use this are rare and short. */
+#define WITH_MESSENGER(object, statement)                                                          \
+    WITHOUT_GIL(struct messenger *m = driver_enter((object)->driver); (void)m; statement;          \
+                driver_leave((object)->driver))
+
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
 /* door.c */
-extern PyTypeObject *operation_type, *poller_type;
+extern PyTypeObject *messenger_type, *operation_type, *poller_type, *keys_type, *exports_type;
 extern const struct progress_calls *progress_calls;
 /* Both raise and return NULL. */
 PyObject *raise_failure(int code, size_t size);
@@ -58,7 +69,7 @@ void free_object(PyObject *object);
 /* door_operation.c */
 extern PyType_Spec operation_spec;
 /* buffers is None, one part or a list of them. A part is a buffer, or for a registered one a tuple
- * of the buffer, its address, its lkey and its rkey. */
+ * of the buffer and the Keys of its region. */
 Operation *operation_new(Messenger *messenger, enum operation_kind kind, PyObject *buffers);
 /* Both return whether it is done, or -1 with an exception. */
 int operation_advance(Operation *self, enum patience patience);
@@ -66,7 +77,7 @@ int operation_wait(Operation *self, uint64_t nanoseconds);
 void operation_give_up(Operation *self);
 PyObject *operation_result(Operation *self, PyObject *unused);
 
-/* door_messenger.c */
-extern PyType_Spec messenger_spec;
+/* door_messenger.c, door_rail.c and door_memory.c */
+extern PyType_Spec messenger_spec, rail_spec, keys_spec, exports_spec;
 
 #endif

@@ -1,71 +1,31 @@
 /* Messenger: turns Python's arguments into calls on a driver. _native.pyi says what each does. */
 #include "door.h"
 
-#include <errno.h>
 #include <string.h>
-
-/* Runs a statement on the Messenger, as m. The calls that use this are rare and short. */
-#define WITH_MESSENGER(self, statement)                                                            \
-    WITHOUT_GIL(struct messenger *m = driver_enter((self)->driver); statement;                     \
-                driver_leave((self)->driver))
-
-/* From (bytes' address, length, the adapter's address, lkey, rkey). */
-static int read_memory(PyObject *tuple, void *out)
-{
-    unsigned long long bytes, length, address;
-    uint32_t lkey, rkey;
-
-    if (!PyArg_ParseTuple(tuple, "KKKII", &bytes, &length, &address, &lkey, &rkey))
-        return 0;
-    *(struct memory *)out =
-        (struct memory){(char *)(uintptr_t)bytes, length, address, lkey, rkey, true};
-    return 1;
-}
 
 static PyObject *messenger_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"handles",         "serial",           "raw",       "slots",
-                            "send_ring",       "probe_sink",       "slot_size", "slot_count",
-                            "send_depth",      "max_inline",       "max_frame", "max_request",
-                            "transfer_budget", "max_message_size", NULL};
-    unsigned long long calls, qp, cq, pd, serial, largest;
-    struct layout layout;
+    static char *names[] = {"serial", "raw", "max_message_size", NULL};
+    unsigned long long serial, largest;
     int raw;
 
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "(KKKK)KpO&O&O&IIIIIIIK", names, &calls,
-                                     &qp, &cq, &pd, &serial, &raw, read_memory, &layout.slots,
-                                     read_memory, &layout.send_ring, read_memory,
-                                     &layout.probe_sink, &layout.slot_size, &layout.slot_count,
-                                     &layout.send_depth, &layout.max_inline, &layout.max_frame,
-                                     &layout.max_request, &layout.transfer_budget, &largest))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "KpK", names, &serial, &raw, &largest))
         return NULL;
-    layout.raw = raw;
-    layout.max_message_size = largest;
     Messenger *self = (Messenger *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
-    rings_init(&self->rings, progress_calls, serial);
-    struct verbs_handles native = {(void *)(uintptr_t)calls, (void *)(uintptr_t)qp,
-                                   (void *)(uintptr_t)cq, (void *)(uintptr_t)pd};
-    struct verbs_handles rings = {&rings_table, &self->rings, &self->rings, NULL};
-    if ((self->driver = driver_create(calls ? &native : &rings, &layout, serial)))
+    if (!self || (self->driver = driver_create(raw, largest, serial)))
         return (PyObject *)self;
-    int error = errno;
     Py_DECREF((PyObject *)self);
-    return raise_errno(error);
+    return PyErr_NoMemory();
 }
 
 static void messenger_dealloc(PyObject *object)
 {
     Messenger *self = (Messenger *)object;
 
-    if (self->driver && driver_inherited(self->driver))
-        return free_object(object);
-    if (self->driver) {
+    if (self->driver && !driver_inherited(self->driver)) {
         driver_end(self->driver);
         driver_put(self->driver);
     }
-    rings_free_entries(&self->rings.posted);
     free_object(object);
 }
 
@@ -124,42 +84,63 @@ static PyObject *start(Messenger *self, PyObject *const *arguments, Py_ssize_t c
     return operation ? started(operation, PyLong_AsLong(arguments[2])) : NULL;
 }
 
-/* The spans are copied before they are checked, so that the caller cannot change them after. */
-static bool describe(struct operation *operation, const Py_buffer *pairs, const Py_buffer *spans,
+/* From (Keys, offset, length, and the token's address, rkey and length). */
+static bool read_pair(PyObject *tuple, struct pair *pair)
+{
+    unsigned long long offset, length, remote_address, remote_length;
+    Keys *keys;
+    uint32_t rkey;
+
+    if (!tuple || !PyArg_ParseTuple(tuple, "O!KKKIK", keys_type, &keys, &offset, &length,
+                                    &remote_address, &rkey, &remote_length))
+        return false;
+    *pair = (struct pair){.region = region_get(keys->region),
+                          .offset = offset,
+                          .length = length,
+                          .remote_address = remote_address,
+                          .remote_length = remote_length,
+                          .rkey = rkey};
+    return true;
+}
+
+/* The rows are copied before they are checked, so that the caller cannot change them after. */
+static bool describe(struct operation *operation, PyObject *pairs, const Py_buffer *rows,
                      size_t columns, const Py_buffer *notify)
 {
-    size_t span_count = columns ? spans->len / (columns * sizeof(int64_t)) : 0;
+    size_t row_size = columns * sizeof(int64_t), row_count = columns ? rows->len / row_size : 0;
     struct transfer *transfer = operation->transfer =
-        transfer_create(pairs->len / sizeof(struct pair), span_count, columns);
-    struct memory part = {.bytes = notify->buf, .length = notify->len};
-    struct buffers message = {.parts = &part, .count = 1, .size = part.length};
+        transfer_create(PyList_Size(pairs), row_count, columns);
+    struct part part = {.bytes = notify->buf, .length = notify->len};
+    struct buffers message = buffers_of(&part);
 
     if (!transfer || (notify->obj && !(transfer->notify = operation_create_copy(&message))))
         return PyErr_NoMemory();
-    memcpy(transfer->pairs, pairs->buf, transfer->pair_count * sizeof(struct pair));
-    if (span_count)
-        memcpy(transfer->spans, spans->buf, span_count * columns * sizeof(int64_t));
-    size_t bad = transfer_check(transfer);
-    return bad == span_count || raise_failure(FAILURE_BAD_SPAN, bad);
+    for (size_t i = 0; i < transfer->spans.pair_count; i++)
+        if (!read_pair(PyList_GetItem(pairs, i), &transfer->spans.pairs[i]))
+            return false;
+    if (row_count)
+        memcpy(transfer->spans.rows, rows->buf, row_count * row_size);
+    size_t bad = spans_check(&transfer->spans);
+    return bad == row_count || raise_failure(FAILURE_BAD_SPAN, bad);
 }
 
 static PyObject *start_transfer(Messenger *self, PyObject *arguments)
 {
-    Py_buffer pairs, spans, notify;
-    int reads, columns, confirmed;
+    PyObject *pairs;
+    Py_buffer rows, notify;
+    int reads, columns, held;
 
-    if (!PyArg_ParseTuple(arguments, "py*y*iz*p", &reads, &pairs, &spans, &columns, &notify,
-                          &confirmed))
+    if (!PyArg_ParseTuple(arguments, "pO!y*iz*p", &reads, &PyList_Type, &pairs, &rows, &columns,
+                          &notify, &held))
         return NULL;
     Operation *operation = operation_new(self, OPERATION_TRANSFER, Py_None);
-    if (operation && describe(operation->operation, &pairs, &spans, columns, &notify)) {
+    if (operation && describe(operation->operation, pairs, &rows, columns, &notify)) {
         operation->operation->transfer->opcode = reads ? VERBS_READ : VERBS_WRITE;
-        operation->operation->transfer->confirmed = confirmed;
+        operation->operation->transfer->held = held;
     } else {
         Py_CLEAR(operation);
     }
-    PyBuffer_Release(&pairs);
-    PyBuffer_Release(&spans);
+    PyBuffer_Release(&rows);
     PyBuffer_Release(&notify);
     return started(operation, PATIENCE_NONE);
 }
@@ -171,38 +152,32 @@ static PyObject *next_finished(Messenger *self, PyObject *Py_UNUSED(nothing))
 
 /* Life */
 
-static PyObject *meet(Messenger *self, PyObject *arguments, PyObject *keywords)
+static PyObject *serve(Messenger *self, PyObject *arguments)
 {
-    static char *names[] = {"credits", "slot_size", "max_message_size", "writes", "reads",
-                            "probe",   NULL};
-    unsigned long long largest, address;
-    struct terms terms;
-    int writes, reads;
+    Exports *table;
+    unsigned long long name;
 
-    if (!usable(self) ||
-        !PyArg_ParseTupleAndKeywords(arguments, keywords, "IIKpp(KII)", names, &terms.credits,
-                                     &terms.slot_size, &largest, &writes, &reads, &address,
-                                     &terms.probe_key, &terms.probe_length))
+    if (!usable(self) || !PyArg_ParseTuple(arguments, "O!K", exports_type, &table, &name))
         return NULL;
-    terms.max_message_size = largest;
-    terms.writes = writes;
-    terms.reads = reads;
-    terms.probe_address = address;
-    WITH_MESSENGER(self, messenger_meet(m, &terms));
+    WITH_MESSENGER(self, messenger_serve(m, table->exports, name));
     Py_RETURN_NONE;
 }
 
-static PyObject *open_messenger(Messenger *self, PyObject *arguments)
+static PyObject *revoke_export(Messenger *self, PyObject *number)
 {
-    struct proof proof = {0};
-    const char *bytes;
-    Py_ssize_t length;
+    unsigned long long id = PyLong_AsUnsignedLongLong(number);
 
-    if (!usable(self) || !PyArg_ParseTuple(arguments, "z#", &bytes, &length))
+    if (PyErr_Occurred() || !usable(self))
         return NULL;
-    if (bytes)
-        memcpy(&proof, bytes, smaller(length, sizeof proof));
-    WITH_MESSENGER(self, messenger_open(m, bytes ? &proof : NULL));
+    WITH_MESSENGER(self, messenger_revoke(m, id));
+    Py_RETURN_NONE;
+}
+
+static PyObject *expect_question(Messenger *self, PyObject *Py_UNUSED(nothing))
+{
+    if (!usable(self))
+        return NULL;
+    WITHOUT_GIL(driver_expect_question(self->driver));
     Py_RETURN_NONE;
 }
 
@@ -232,11 +207,11 @@ static PyObject *announce_abort(Messenger *self, PyObject *Py_UNUSED(nothing))
     Py_RETURN_NONE;
 }
 
-static PyObject *lose(Messenger *self, PyObject *Py_UNUSED(nothing))
+static PyObject *expect_no_rail(Messenger *self, PyObject *Py_UNUSED(nothing))
 {
     if (!usable(self))
         return NULL;
-    WITH_MESSENGER(self, messenger_lose(m));
+    WITH_MESSENGER(self, messenger_expect_no_rail(m));
     Py_RETURN_NONE;
 }
 
@@ -248,15 +223,14 @@ static PyObject *end(Messenger *self, PyObject *Py_UNUSED(nothing))
     Py_RETURN_NONE;
 }
 
-static PyObject *provide(Messenger *self, PyObject *arguments)
+static PyObject *unwatch(Messenger *self, PyObject *Py_UNUSED(nothing))
 {
-    struct memory pool;
-    int asked;
+    bool over;
 
-    if (!usable(self) || !PyArg_ParseTuple(arguments, "iO&", &asked, read_memory, &pool))
+    if (!usable(self))
         return NULL;
-    WITH_MESSENGER(self, messenger_provide(m, asked, pool.length ? &pool : NULL));
-    Py_RETURN_NONE;
+    WITH_MESSENGER(self, over = messenger_unwatch(m));
+    return PyBool_FromLong(over);
 }
 
 static PyObject *rest(Messenger *self, PyObject *Py_UNUSED(nothing))
@@ -275,11 +249,10 @@ static PyObject *status(Messenger *self, PyObject *Py_UNUSED(nothing))
         return NULL;
     struct status now = driver_status(self->driver);
     const struct counters *c = &now.counters;
-    return Py_BuildValue("iiisNNKKKKKKKKKy#", now.state, now.cause.kind, now.cause.code,
-                         now.cause.text, PyBool_FromLong(now.opened), PyBool_FromLong(now.in_doubt),
+    return Py_BuildValue("i(iis)NNKKKKKKK", now.state, now.cause.kind, now.cause.code,
+                         now.cause.text, PyBool_FromLong(now.in_doubt), PyBool_FromLong(now.busy),
                          c->messages_sent, c->messages_received, c->bytes_sent, c->bytes_received,
-                         c->bytes_read, c->bytes_written, c->credit_waits, c->answers, c->retired,
-                         now.proof.bytes, (Py_ssize_t)sizeof now.proof);
+                         c->bytes_read, c->bytes_written, c->credit_waits);
 }
 
 static PyObject *descriptor(Messenger *self, PyObject *Py_UNUSED(nothing))
@@ -298,78 +271,24 @@ static PyObject *close_descriptor(Messenger *self, PyObject *Py_UNUSED(nothing))
     Py_RETURN_NONE;
 }
 
-/* The rings */
-
-static PyObject *describe_entry(const struct ring_entry *entry)
-{
-    const struct verbs_request *request = &entry->request;
-
-    return Py_BuildValue("IiKNy#(KII)KI", entry->receives, request->opcode, request->id,
-                         PyBool_FromLong(request->signaled), request->inline_data,
-                         (Py_ssize_t)request->length, request->address, request->length,
-                         request->lkey, request->remote_address, request->rkey);
-}
-
-static PyObject *take_posted(Messenger *self, PyObject *Py_UNUSED(nothing))
-{
-    struct ring_entries taken = STAILQ_HEAD_INITIALIZER(taken);
-    PyObject *list = usable(self) ? PyList_New(0) : NULL;
-
-    if (!list)
-        return NULL;
-    driver_enter(self->driver);
-    STAILQ_CONCAT(&taken, &self->rings.posted);
-    driver_leave(self->driver);
-    for (struct ring_entry *entry = STAILQ_FIRST(&taken); entry && list;
-         entry = STAILQ_NEXT(entry, link)) {
-        PyObject *item = describe_entry(entry);
-
-        if (!item || PyList_Append(list, item))
-            Py_CLEAR(list);
-        Py_XDECREF(item);
-    }
-    rings_free_entries(&taken);
-    return list;
-}
-
-static void hand_in(Messenger *self, const void *completions, size_t size)
-{
-    driver_enter(self->driver);
-    self->rings.completions = completions;
-    self->rings.completion_count = size / sizeof *self->rings.completions;
-    driver_leave(self->driver); /* which handles them all, unless the Messenger ends first */
-}
-
-static PyObject *push(Messenger *self, PyObject *packed)
-{
-    char *bytes;
-    Py_ssize_t size;
-
-    if (!usable(self) || PyBytes_AsStringAndSize(packed, &bytes, &size))
-        return NULL;
-    WITHOUT_GIL(hand_in(self, bytes, size));
-    Py_RETURN_NONE;
-}
-
 static PyMethodDef methods[] = {
     METHOD("call", call, METH_FASTCALL),
     METHOD("start", start, METH_FASTCALL),
     METHOD("start_transfer", start_transfer, METH_VARARGS),
     METHOD("next_finished", next_finished, METH_NOARGS),
-    METHOD("meet", meet, METH_VARARGS | METH_KEYWORDS),
-    METHOD("open", open_messenger, METH_VARARGS),
+    METHOD("serve", serve, METH_VARARGS),
+    METHOD("revoke", revoke_export, METH_O),
+    METHOD("expect_question", expect_question, METH_NOARGS),
     METHOD("set_receive_limit", set_receive_limit, METH_O),
     METHOD("catch_up", catch_up, METH_NOARGS),
     METHOD("announce_abort", announce_abort, METH_NOARGS),
-    METHOD("lose", lose, METH_NOARGS),
+    METHOD("expect_no_rail", expect_no_rail, METH_NOARGS),
     METHOD("end", end, METH_NOARGS),
-    METHOD("provide", provide, METH_VARARGS),
+    METHOD("unwatch", unwatch, METH_NOARGS),
     METHOD("rest", rest, METH_NOARGS),
     METHOD("status", status, METH_NOARGS),
     METHOD("descriptor", descriptor, METH_NOARGS),
     METHOD("close_descriptor", close_descriptor, METH_NOARGS),
-    METHOD("take_posted", take_posted, METH_NOARGS),
-    METHOD("push", push, METH_O),
     {0},
 };
 static PyType_Slot slots[] = {

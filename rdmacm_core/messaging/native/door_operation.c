@@ -19,22 +19,18 @@
 static bool add_part(Operation *self, PyObject *buffer)
 {
     struct buffers *buffers = &self->operation->buffers;
-    struct memory part = {.registered = PyTuple_CheckExact(buffer)};
     Py_buffer *view = &self->views[self->view_count];
-    unsigned long long address = 0;
+    Keys *keys = NULL;
 
-    if (part.registered &&
-        !PyArg_ParseTuple(buffer, "OKII", &buffer, &address, &part.lkey, &part.rkey))
+    if (PyTuple_CheckExact(buffer) && !PyArg_ParseTuple(buffer, "OO!", &buffer, keys_type, &keys))
         return false;
     if (PyObject_GetBuffer(buffer, view,
                            self->operation->kind == OPERATION_RECEIVE ? PyBUF_WRITABLE : 0))
         return false;
     self->view_count++;
-    part.bytes = view->buf;
-    part.length = view->len;
-    part.address = address;
-    buffers->parts[buffers->count++] = part;
-    buffers->size += part.length;
+    buffers->parts[buffers->count++] =
+        (struct part){view->buf, view->len, keys ? region_get(keys->region) : NULL};
+    buffers->size += view->len;
     return true;
 }
 
@@ -60,6 +56,17 @@ Operation *operation_new(Messenger *messenger, enum operation_kind kind, PyObjec
     return self;
 }
 
+/* Cancel a receive, and return the message that it may have to the inbox. */
+static void give_back(struct driver *driver, struct operation *receive)
+{
+    struct messenger *m = driver_enter(driver);
+
+    messenger_cancel(m, receive);
+    if (receive->outcome == OUTCOME_DONE)
+        messenger_give_back(m, receive);
+    driver_leave(driver);
+}
+
 static void let_go(Operation *self, struct operation *operation)
 {
     struct driver *driver = self->messenger->driver;
@@ -68,14 +75,8 @@ static void let_go(Operation *self, struct operation *operation)
 
     if (driver_inherited(driver))
         return;
-    if (receives && (!idle || operation->outcome == OUTCOME_DONE)) {
-        struct messenger *m = driver_enter(driver);
-
-        messenger_cancel(m, operation);
-        if (operation->outcome == OUTCOME_DONE)
-            messenger_give_back(m, operation);
-        driver_leave(driver);
-    }
+    if (receives && (!idle || operation->outcome == OUTCOME_DONE))
+        give_back(driver, operation);
     if (idle)
         operation_free(operation);
     else
@@ -192,7 +193,7 @@ static PyObject *received(Operation *self)
         return PyByteArray_FromStringAndSize(receive->parts[0].bytes, receive->size);
     PyObject *copy = PyByteArray_FromStringAndSize(NULL, receive->size);
     if (copy) {
-        struct memory whole = {.bytes = PyByteArray_AsString(copy), .length = receive->size};
+        struct part whole = {.bytes = PyByteArray_AsString(copy), .length = receive->size};
 
         copy_out(&(struct buffers){.parts = &whole, .count = 1}, receive->message);
     }
@@ -245,17 +246,25 @@ static PyObject *method_cancel(Operation *self, PyObject *Py_UNUSED(nothing))
     return as_bool(self->operation->outcome != OUTCOME_PENDING);
 }
 
+static PyObject *method_give_back(Operation *self, PyObject *Py_UNUSED(nothing))
+{
+    if (!is_open(self))
+        return NULL;
+    if (self->operation->kind == OPERATION_RECEIVE && !self->taken)
+        give_back(self->messenger->driver, self->operation);
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_watch(Operation *self, PyObject *arguments)
 {
     Poller *poller;
-    int descriptor, result;
+    int result;
     unsigned long long token;
 
-    if (!is_open(self) ||
-        !PyArg_ParseTuple(arguments, "O!iK", poller_type, &poller, &descriptor, &token))
+    if (!is_open(self) || !PyArg_ParseTuple(arguments, "O!K", poller_type, &poller, &token))
         return NULL;
-    WITHOUT_GIL(result = driver_watch(self->messenger->driver, self->operation, poller->poller,
-                                      descriptor, token));
+    WITHOUT_GIL(result =
+                    driver_watch(self->messenger->driver, self->operation, poller->poller, token));
     if (result < 0)
         return result == -EBUSY ? raise_failure(FAILURE_OTHER_LOOP, 0) : raise_errno(-result);
     return as_bool(!result);
@@ -296,6 +305,7 @@ static PyMethodDef methods[] = {
     METHOD("advance", method_advance, METH_O),
     METHOD("wait", method_wait, METH_O),
     METHOD("cancel", method_cancel, METH_NOARGS),
+    METHOD("give_back", method_give_back, METH_NOARGS),
     METHOD("result", operation_result, METH_NOARGS),
     METHOD("watch", method_watch, METH_VARARGS),
     METHOD("enlist", method_enlist, METH_NOARGS),

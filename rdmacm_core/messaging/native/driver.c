@@ -6,6 +6,7 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -17,6 +18,7 @@
 
 /* How long callers may pass over a large message, in case the next of them is a receive. */
 #define OFFER_PATIENCE_NS 2000000
+#define CALLS_BEFORE_A_QUESTION 4
 
 struct waiter {
     LIST_ENTRY(waiter) link;
@@ -24,14 +26,23 @@ struct waiter {
     _Atomic uint32_t woken; /* a futex, since a signal does not end the wait on a condition */
 };
 
+/* The engine for the queues that stand aside. Its lock is taken before the driver's. */
+struct aside {
+    struct soft_engine engine;
+    struct driver *driver;
+};
+
 struct driver {
     struct soft_engine engine;
     struct host host;
     struct messenger *messenger;
-    struct verbs_handles verbs; /* its calls are the empty table once the backend is let go */
+    struct queues queues;
+    struct aside *aside;
+    bool disarranged; /* a rail has changed its state since the queues were placed */
     uint64_t serial;
     unsigned generation;
     unsigned sleepers; /* callers that may block, whether or not they do just now */
+    unsigned eager_calls;
     bool end_untold;
     bool unfinished; /* the last pump left work that nothing else will report */
     struct waiter *leader;
@@ -70,7 +81,7 @@ static void wake(struct driver *driver, struct waiter *waiter)
     if (atomic_exchange(&waiter->woken, true))
         return;
     if (waiter == driver->leader)
-        driver->verbs.calls->wake(driver->verbs.cq);
+        queues_wake(&driver->queues);
     else
         syscall(SYS_futex, &waiter->woken, FUTEX_WAKE_PRIVATE, 1);
 }
@@ -89,14 +100,18 @@ static void on_news(struct host *host, struct operation *operation)
     readiness_note_news(&driver->readiness, operation);
 }
 
-static void on_notice(struct host *host, enum notice notice, uint64_t size)
+static void on_notice(struct host *host, void *context, enum notice notice, uint64_t size)
 {
     struct driver *driver = of_host(host);
+    const struct queue *queue = context;
 
+    driver->disarranged |= notice == NOTICE_RAIL_CHANGED || notice == NOTICE_ENDED;
+    if (notice == NOTICE_RAIL_CHANGED && driver->leader)
+        wake(driver, driver->leader);
     if (notice == NOTICE_ENDED && driver->sleepers)
         driver->end_untold = true;
     else if (driver->serial)
-        progress->notify(driver->serial, notice, smaller(size, UINT32_MAX));
+        progress->notify(queue ? queue->serial : driver->serial, notice, smaller(size, UINT32_MAX));
 }
 
 static void lock(struct driver *driver)
@@ -112,7 +127,7 @@ static void unlock(struct driver *driver)
 
 static bool takes_turns(const struct driver *driver)
 {
-    return driver->verbs.calls->transmit && messenger_has_backlog(driver->messenger);
+    return driver->queues.transmitters && messenger_has_backlog(driver->messenger);
 }
 
 /* Send what is posted, and handle what has completed, until neither is left. A long WRITE may
@@ -129,32 +144,58 @@ static void pump(struct driver *driver)
     while (messenger_poll(m) && !(driver->unfinished = takes_turns(driver)));
 }
 
-static void attend(struct driver *driver, bool present)
-{
-    if (driver->verbs.calls->attend)
-        driver->verbs.calls->attend(driver->verbs.cq, present);
-}
-
 /* Never under a leader, whose wake-up it could undo. */
 static void arm(struct driver *driver, bool for_loop)
 {
-    if (driver->verbs.calls->arm && !driver->leader && !ended(driver) &&
-        driver->verbs.calls->arm(driver->verbs.cq, for_loop))
-        messenger_lose(driver->messenger);
+    if (!driver->leader)
+        queue_arm(driver->queues.front, for_loop);
+}
+
+static int bring_forward(struct driver *driver, struct queue *queue)
+{
+    watch_leave_set(&driver->watch);
+    queues_bring_forward(&driver->queues, queue);
+    driver->disarranged = true;
+    arm(driver, false);
+    return -progress->api->engine_watch(&driver->engine, driver->queues.front->doorbell);
+}
+
+/* Keep the rail with the most news in front, and the others aside. One that cannot be watched is
+ * lost, and the last such error is returned. */
+static int arrange(struct driver *driver)
+{
+    struct queues *queues = &driver->queues;
+
+    for (int last = 0, error;;) {
+        struct queue *queue = messenger_front(driver->messenger);
+
+        if (!driver->leader && (queue ? queue != queues->front : queues->front->rail != NULL)) {
+            if ((error = bring_forward(driver, queue)))
+                last = error, rail_lose(queue->rail);
+        } else if (driver->disarranged) {
+            driver->disarranged = false;
+            LIST_FOREACH (queue, &queues->all, link)
+                if ((error = queues_place(queues, queue)))
+                    last = error, rail_lose(queue->rail);
+        } else {
+            return last;
+        }
+    }
 }
 
 static void run_in_background(struct driver *driver, bool takes_in)
 {
-    attend(driver, true);
+    queues_attend(&driver->queues, true);
     pump(driver);
     if (takes_in)
         messenger_take_in(driver->messenger);
     pump(driver);
     if (takes_in)
         arm(driver, false);
+    arrange(driver);
     if (driver->unfinished)
-        driver->verbs.calls->wake(driver->verbs.cq);
-    attend(driver, false);
+        queues_wake(&driver->queues);
+    queues_attend(&driver->queues, false);
     readiness_update(&driver->readiness, driver->messenger);
 }
 
@@ -164,9 +205,7 @@ static bool on_progress(struct soft_engine *engine, bool woken)
     struct driver *driver = (struct driver *)engine;
 
     driver->reminded &= woken;
-    if (ended(driver))
-        progress->api->engine_watch(engine, -1);
-    else if (woken && driver->leader)
+    if (woken && driver->leader)
         progress->renew_lease(engine);
     else
         run_in_background(driver, woken);
@@ -183,34 +222,23 @@ static void release(struct soft_engine *engine)
     free(driver);
 }
 
-struct driver *driver_create(const struct verbs_handles *verbs, const struct layout *layout,
-                             uint64_t serial)
+struct driver *driver_create(bool raw, uint64_t max_message_size, uint64_t serial)
 {
     static const struct soft_engine_ops ops = {.progress = on_progress, .release = release};
     struct driver *driver = malloc(sizeof *driver);
 
     if (!driver)
         return NULL;
-    *driver = (struct driver){.host = {on_news, on_notice},
-                              .verbs = *verbs,
+    *driver = (struct driver){.host = {on_news, on_notice, driver_now},
                               .serial = serial,
                               .generation = *progress->generation,
                               .watch.descriptor = -1};
+    queues_init(&driver->queues);
     readiness_init(&driver->readiness);
     progress->api->engine_init(&driver->engine, &ops, false);
-    int error = (driver->messenger = messenger_create(&driver->host, verbs, layout)) ? 0 : ENOMEM;
-    if (!error && verbs->calls->doorbell) {
-        int doorbell = verbs->calls->doorbell(verbs->cq);
-
-        lock(driver);
-        arm(driver, false);
-        error = doorbell < 0 ? -doorbell : progress->api->engine_watch(&driver->engine, doorbell);
-        unlock(driver);
-    }
-    if (!error)
+    if ((driver->messenger = messenger_create(&driver->host, raw, max_message_size)))
         return driver;
     driver_put(driver);
-    errno = error;
     return NULL;
 }
 
@@ -232,14 +260,14 @@ void driver_put(struct driver *driver)
 struct messenger *driver_enter(struct driver *driver)
 {
     lock(driver);
-    attend(driver, true);
+    queues_attend(&driver->queues, true);
     return driver->messenger;
 }
 
 /* Whether something depends on the Messenger's being driven before the caller is next here. */
 static bool cannot_wait(const struct driver *driver)
 {
-    return driver->readiness.descriptor >= 0 ||
+    return driver->readiness.descriptor >= 0 || driver->eager_calls ||
            messenger_state(driver->messenger) == MESSENGER_CONNECTING ||
            (messenger_busy(driver->messenger) && !driver->watch.operations);
 }
@@ -264,29 +292,32 @@ static bool leaves_work(const struct driver *driver)
 /* A caller that returns is one whose wait was cut short, only to look for a signal or a buffer. */
 static void depart(struct driver *driver, bool returns)
 {
-    const struct verbs *calls = driver->verbs.calls;
+    struct queues *queues = &driver->queues;
 
     take_in_if_overdue(driver);
-    if (!calls->wait) {
-        if (!returns && messenger_has_offer(driver->messenger))
-            messenger_take_in(driver->messenger);
-    } else if (driver->leader) {
+    arrange(driver);
+    if (driver->leader) {
         if (leaves_work(driver))
             wake(driver, driver->leader);
+    } else if (!queues->front->calls->wait) {
+        if (!returns && messenger_has_offer(driver->messenger))
+            messenger_take_in(driver->messenger);
+        if (queues->transmitters)
+            messenger_transmit(driver->messenger);
     } else if (!LIST_EMPTY(&driver->followers)) {
         wake(driver, LIST_FIRST(&driver->followers));
-    } else if (!ended(driver)) {
+    } else {
         if (!returns && cannot_wait(driver)) {
             progress->api->hand_back(&driver->engine);
-            if (calls->hand_back)
-                calls->hand_back(driver->verbs.cq);
+            queue_hand_back(queues->front);
         } else {
             progress->renew_lease(&driver->engine);
         }
         if (leaves_work(driver))
-            calls->wake(driver->verbs.cq);
+            queues_wake(queues);
     }
-    attend(driver, false);
+    driver->eager_calls -= driver->eager_calls && !returns;
+    queues_attend(queues, false);
     unlock(driver);
 }
 
@@ -298,24 +329,32 @@ void driver_leave(struct driver *driver)
 
 static int lead(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds, bool spin)
 {
-    const struct verbs *calls = driver->verbs.calls;
+    struct queue *front = driver->queues.front;
 
     driver->leader = waiter;
     unlock(driver);
-    int error = calls->wait(driver->verbs.cq, nanoseconds, spin);
+    int error = front->calls->wait(front->cq, nanoseconds, spin);
     lock(driver);
     driver->leader = NULL;
     if (error && error != -EINTR)
-        messenger_lose(driver->messenger);
+        rail_lose(front->rail);
     return error;
+}
+
+static bool may_lead(struct driver *driver)
+{
+    arrange(driver);
+    return driver->queues.front->calls->wait && !driver->leader;
 }
 
 static int follow(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds)
 {
     struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
 
-    if (driver->unfinished)
+    if (driver->unfinished && driver->leader)
         wake(driver, driver->leader);
+    else if (driver->unfinished)
+        queues_wake(&driver->queues);
     LIST_INSERT_HEAD(&driver->followers, waiter, link);
     unlock(driver);
     bool slept = !syscall(SYS_futex, &waiter->woken, FUTEX_WAIT_PRIVATE, 0, &timeout);
@@ -329,7 +368,7 @@ static int follow(struct driver *driver, struct waiter *waiter, uint64_t nanosec
 static bool holds_back(struct driver *driver, const struct operation *operation)
 {
     if (operation->kind != OPERATION_SEND || operation->outcome != OUTCOME_DONE ||
-        !driver->verbs.calls->transmit || driver->engine.fd < 0 ||
+        !driver->queues.front->calls->transmit || driver->engine.fd < 0 ||
         !burst_holds(&driver->burst, operation->buffers.size) ||
         !messenger_can_send(driver->messenger))
         return false;
@@ -371,11 +410,11 @@ static void wait_for(struct driver *driver, struct operation *operation, enum pa
         int error = 0;
 
         atomic_store_explicit(&waiter.woken, false, memory_order_relaxed);
-        if (driver->verbs.calls->wait && !driver->leader)
+        if (may_lead(driver))
             error = driver->unfinished
                         ? lead(driver, &waiter, 0, false)
                         : lead(driver, &waiter, sleep, patience >= PATIENCE_SPIN && left);
-        else if (sleep)
+        else if (sleep && !has_news(driver, operation))
             error = follow(driver, &waiter, sleep);
         pump(driver);
         if (driver->unfinished)
@@ -393,8 +432,17 @@ static void stop_sleeping(struct driver *driver, const struct operation *operati
     driver->end_untold &= operation->outcome != OUTCOME_ENDED && !is_close(operation);
     if (!--driver->sleepers && driver->end_untold) {
         driver->end_untold = false;
-        on_notice(&driver->host, NOTICE_ENDED, 0);
+        on_notice(&driver->host, NULL, NOTICE_ENDED, 0);
     }
+}
+
+static void poll_once(struct driver *driver)
+{
+    struct waiter waiter = {0};
+
+    if (may_lead(driver))
+        lead(driver, &waiter, 0, false);
+    pump(driver);
 }
 
 size_t driver_wait(struct driver *driver, struct operation *operation, enum patience patience,
@@ -404,6 +452,8 @@ size_t driver_wait(struct driver *driver, struct operation *operation, enum pati
     bool is_new = !operation->serial, sleeps = patience == PATIENCE_SLEEP;
 
     driver->sleepers += sleeps;
+    if (is_new && operation->kind == OPERATION_TRANSFER && !messenger_busy(m))
+        poll_once(driver); /* for the news that one of its tokens has been revoked */
     if (is_new)
         messenger_start(m, operation);
     if (is_new && operation->kind == OPERATION_TRANSFER && takes_turns(driver))
@@ -416,15 +466,6 @@ size_t driver_wait(struct driver *driver, struct operation *operation, enum pati
         stop_sleeping(driver, operation);
     depart(driver, operation->outcome == OUTCOME_PENDING && !operation->listed);
     return wanted;
-}
-
-static void poll_once(struct driver *driver)
-{
-    struct waiter waiter = {0};
-
-    if (driver->verbs.calls->wait && !driver->leader && !ended(driver))
-        lead(driver, &waiter, 0, false);
-    pump(driver);
 }
 
 void driver_poll(struct driver *driver)
@@ -488,34 +529,145 @@ void driver_drop(struct driver *driver, struct operation *operation)
     driver_leave(driver);
 }
 
-void driver_end(struct driver *driver)
+void driver_expect_question(struct driver *driver)
 {
-    static const struct verbs nothing;
-
-    lock(driver);
-    driver->serial = 0;
-    messenger_end(driver->messenger);
-    while (driver->leader) {
-        unlock(driver);
-        sched_yield();
-        lock(driver);
-    }
-    driver->verbs.calls = &nothing;
-    driver->unfinished = false;
-    progress->api->engine_watch(&driver->engine, -1);
-    watch_leave_poller(&driver->watch);
-    unlock(driver);
+    driver_enter(driver);
+    driver->eager_calls = CALLS_BEFORE_A_QUESTION;
+    driver_leave(driver);
 }
 
 struct status driver_status(struct driver *driver)
 {
-    const struct messenger *m = driver->messenger;
-
     lock(driver);
-    struct status status = {messenger_state(m),  *messenger_cause(m),   messenger_counters(m),
-                            messenger_opened(m), messenger_in_doubt(m), messenger_proof(m)};
+    struct status status = messenger_status(driver->messenger);
     unlock(driver);
     return status;
+}
+
+struct rail_status driver_rail_status(struct driver *driver, const struct queue *queue)
+{
+    lock(driver);
+    struct rail_status status = rail_status(queue->rail);
+    unlock(driver);
+    return status;
+}
+
+static bool on_aside(struct soft_engine *engine, bool woken)
+{
+    struct driver *driver = ((struct aside *)engine)->driver;
+    struct queue *queue;
+
+    (void)woken;
+    driver_enter(driver);
+    pump(driver);
+    LIST_FOREACH (queue, &driver->queues.all, link)
+        if (queue->aside)
+            queue_arm(queue, false);
+    depart(driver, false);
+    return false;
+}
+
+static void release_aside(struct soft_engine *engine)
+{
+    driver_put(((struct aside *)engine)->driver);
+    free(engine);
+}
+
+static void close_aside(struct driver *driver)
+{
+    struct soft_engine *engine = &driver->aside->engine;
+
+    progress->api->enter(engine);
+    progress->api->engine_watch(engine, -1);
+    progress->api->leave(engine);
+    progress->api->engine_put(engine);
+    driver->aside = NULL;
+    if (driver->queues.aside >= 0)
+        close(driver->queues.aside);
+    driver->queues.aside = -1;
+}
+
+static int open_aside(struct driver *driver)
+{
+    static const struct soft_engine_ops ops = {.progress = on_aside, .release = release_aside};
+    struct aside *aside = driver->aside = malloc(sizeof *aside);
+
+    if (!aside)
+        return -ENOMEM;
+    driver_get(aside->driver = driver);
+    progress->api->engine_init(&aside->engine, &ops, false);
+    progress->api->enter(&aside->engine);
+    int set = driver->queues.aside = epoll_create1(EPOLL_CLOEXEC);
+    int error = set < 0 ? errno : progress->api->engine_watch(&aside->engine, set);
+    progress->api->leave(&aside->engine);
+    if (error)
+        close_aside(driver);
+    return -error;
+}
+
+int driver_add_rail(struct driver *driver, struct queue *queue, const struct verbs_handles *verbs,
+                    const struct layout *layout)
+{
+    int error = driver->aside || LIST_EMPTY(&driver->queues.all) ? 0 : open_aside(driver);
+
+    if (error)
+        return error;
+    struct messenger *m = driver_enter(driver);
+    queue->calls = verbs->calls;
+    queue->cq = verbs->cq;
+    driver->disarranged = true;
+    if (!(queue->rail = rail_create(m, queue, verbs, layout)))
+        error = -ENOBUFS;
+    else if (!(error = queues_add(&driver->queues, queue)))
+        error = arrange(driver);
+    depart(driver, false);
+    if (error && queue->rail) {
+        driver_lose_rail(driver, queue);
+        driver_shut_rail(driver, queue);
+    }
+    return error;
+}
+
+/* Once it has returned, the queue is not in front. */
+static void wait_out_leader(struct driver *driver, const struct queue *queue)
+{
+    while (driver->leader && driver->queues.front == queue) {
+        wake(driver, driver->leader);
+        unlock(driver);
+        sched_yield();
+        lock(driver);
+    }
+    arrange(driver);
+}
+
+void driver_lose_rail(struct driver *driver, struct queue *queue)
+{
+    driver_enter(driver);
+    rail_lose(queue->rail);
+    wait_out_leader(driver, queue);
+    driver_leave(driver);
+}
+
+void driver_shut_rail(struct driver *driver, struct queue *queue)
+{
+    driver_enter(driver);
+    queues_remove(&driver->queues, queue);
+    rail_shut(queue->rail);
+    queue->rail = NULL;
+    driver_leave(driver);
+}
+
+void driver_end(struct driver *driver)
+{
+    lock(driver);
+    driver->serial = 0;
+    messenger_end(driver->messenger);
+    wait_out_leader(driver, driver->queues.front);
+    driver->unfinished = false;
+    watch_leave_poller(&driver->watch);
+    unlock(driver);
+    if (driver->aside)
+        close_aside(driver);
 }
 
 int driver_descriptor(struct driver *driver)
@@ -534,16 +686,18 @@ void driver_close_descriptor(struct driver *driver)
 }
 
 int driver_watch(struct driver *driver, struct operation *operation, struct poller *poller,
-                 int descriptor, uint64_t token)
+                 uint64_t token)
 {
     driver_enter(driver);
     pump(driver);
+    arrange(driver);
+    int descriptor = queues_descriptor(&driver->queues);
     arm(driver, descriptor >= 0);
     int result = has_news(driver, operation)
                      ? 1
                      : watch_add(&driver->watch, driver, operation, poller, descriptor, token);
-    if (descriptor < 0 && driver->verbs.calls->hand_back)
-        driver->verbs.calls->hand_back(driver->verbs.cq);
+    if (descriptor < 0)
+        queue_hand_back(driver->queues.front);
     depart(driver, true);
     return result;
 }

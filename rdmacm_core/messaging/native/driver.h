@@ -3,7 +3,7 @@
  *  - One lock guards the Messenger, and no Python code runs under it. So a signal handler or a
  *    finalizer never finds a Messenger half changed, and may use the one that it interrupted.
  *  - A caller that waits does the backend's work itself. One of them, the leader, sleeps on the
- *    backend; the others sleep until their own operation has news or the leader leaves.
+ *    queue in front (queues.h); the others sleep until their own operation has news or it leaves.
  *  - A caller that leaves keeps a short lease. Once that has run out, the progress thread drives
  *    the Messenger whenever the doorbell rings, and it alone takes in what nobody has asked for.
  *  - Completions are only ever taken under the lock, so an interrupted wait loses none.
@@ -13,7 +13,7 @@
 #ifndef RDMACM_MESSAGING_DRIVER_H
 #define RDMACM_MESSAGING_DRIVER_H
 
-#include "messenger.h"
+#include "queues.h"
 
 struct driver;
 struct poller;
@@ -25,20 +25,10 @@ enum patience {
     PATIENCE_SLEEP, /* and then sleep */
 };
 
-struct status {
-    enum messenger_state state;
-    struct cause cause;
-    struct counters counters;
-    bool opened, in_doubt;
-    struct proof proof;
-};
-
-/* driver.c */
 void driver_init(const struct progress_calls *calls);
 uint64_t driver_now(void);
-/* Notices go to the service under that serial. NULL sets errno. */
-struct driver *driver_create(const struct verbs_handles *verbs, const struct layout *layout,
-                             uint64_t serial);
+/* Notices go to the service under that serial. NULL if there is no memory. */
+struct driver *driver_create(bool raw, uint64_t max_message_size, uint64_t serial);
 bool driver_inherited(const struct driver *driver);
 void driver_get(struct driver *driver);
 void driver_put(struct driver *driver);
@@ -55,9 +45,22 @@ enum outcome driver_send_copy(struct driver *driver, struct buffers *message, si
 void driver_drop(struct driver *driver, struct operation *operation);
 /* Do the backend's work once, unless a caller is doing so. */
 void driver_poll(struct driver *driver);
-/* End the Messenger, and return once no thread is using its backend. */
-void driver_end(struct driver *driver);
+/* The peer is about to ask for a key, so for the next few calls nobody keeps a lease. */
+void driver_expect_question(struct driver *driver);
 struct status driver_status(struct driver *driver);
+struct rail_status driver_rail_status(struct driver *driver, const struct queue *queue);
+
+/* Only one thread at a time may make the next four calls.
+ *
+ * Give the queue, which has its serial, a rail. Returns a negative errno on failure. */
+int driver_add_rail(struct driver *driver, struct queue *queue, const struct verbs_handles *verbs,
+                    const struct layout *layout);
+/* Lose the rail, and return once no thread is using its queues. */
+void driver_lose_rail(struct driver *driver, struct queue *queue);
+/* As rail_shut, after that or driver_end. The queue may then be freed. */
+void driver_shut_rail(struct driver *driver, struct queue *queue);
+/* End the Messenger, and return once no thread is using any of its queues. */
+void driver_end(struct driver *driver);
 
 /* An eventfd that is readable while there is a message, a listed transfer that is done, room for a
  * send that was refused, or the end. Returns a negative errno on failure. */
@@ -68,11 +71,11 @@ uint64_t driver_next_finished(struct driver *driver);
 void driver_enlist(struct driver *driver, struct operation *transfer);
 void driver_unlist(struct driver *driver, struct operation *transfer);
 
-/* Have the poller report token when the operation next has news, and meanwhile drive us on the
- * descriptor, which is the completion queue's or -1. 1 means that it has news already. */
+/* Have the poller report token when the operation next has news, and meanwhile drive us. 1 means
+ * that it has news already. */
 int driver_watch(struct driver *driver, struct operation *operation, struct poller *poller,
-                 int descriptor, uint64_t token);
-/* The poller has seen that descriptor ready. */
+                 uint64_t token);
+/* The poller has seen our descriptor ready. */
 void driver_on_readable(struct driver *driver);
 
 #endif

@@ -1,8 +1,10 @@
-/* The bytes of a frame's header and of a GRANT. All fields are big-endian.
+/* See frames.h. All fields are big-endian.
  *
  * With the kind any earlier, or the header any shorter, Wireshark takes our frames for broken
  * RPC-over-RDMA. */
-#include "protocol.h"
+#include "frames.h"
+
+enum { ANSWER_LIVE = 8, ANSWER_REACHABLE = 16 }; /* beside the access */
 
 static void put(char *bytes, int size, uint64_t value)
 {
@@ -41,14 +43,49 @@ bool frame_decode(struct frame *frame, const char *bytes, size_t length)
     return true;
 }
 
-void grant_encode(const struct grant *grant, char *bytes)
+void target_encode(const struct target *target, char *bytes)
 {
-    put(bytes, 8, grant->address);
-    put(bytes + 8, 4, grant->rkey);
-    put(bytes + 12, 4, grant->length);
+    put(bytes, 8, target->address);
+    put(bytes + 8, 4, target->rkey);
+    put(bytes + 12, 4, target->length);
 }
 
-struct grant grant_decode(const char *bytes)
+struct target target_decode(const char *bytes)
 {
-    return (struct grant){get(bytes, 8), get(bytes + 8, 4), get(bytes + 12, 4)};
+    return (struct target){get(bytes, 8), get(bytes + 8, 4), get(bytes + 12, 4)};
+}
+
+void id_encode(uint64_t id, char *bytes)
+{
+    put(bytes, ID_SIZE, id);
+}
+
+uint64_t id_decode(const char *bytes)
+{
+    return get(bytes, ID_SIZE);
+}
+
+void answer_encode(const struct answer *answer, char *bytes)
+{
+    put(bytes, 4,
+        answer->access | ANSWER_LIVE * answer->live | ANSWER_REACHABLE * answer->reachable);
+    put(bytes + 4, 4, answer->rkey);
+    put(bytes + 8, 8, answer->address);
+    put(bytes + 16, 8, answer->length);
+    put(bytes + 24, 8, answer->place);
+    target_encode(&answer->witness, bytes + 32);
+}
+
+struct answer answer_decode(const char *bytes)
+{
+    uint32_t flags = get(bytes, 4);
+
+    return (struct answer){.live = flags & ANSWER_LIVE,
+                           .reachable = flags & ANSWER_REACHABLE,
+                           .access = flags & (ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE),
+                           .rkey = get(bytes + 4, 4),
+                           .address = get(bytes + 8, 8),
+                           .length = get(bytes + 16, 8),
+                           .place = get(bytes + 24, 8),
+                           .witness = target_decode(bytes + 32)};
 }

@@ -5,7 +5,7 @@
 
 static struct operation *allocate(enum operation_kind kind, size_t parts, size_t extra)
 {
-    struct operation *operation = malloc(sizeof *operation + parts * sizeof(struct memory) + extra);
+    struct operation *operation = malloc(sizeof *operation + parts * sizeof(struct part) + extra);
 
     if (operation)
         *operation = (struct operation){
@@ -23,9 +23,8 @@ struct operation *operation_create_copy(struct buffers *message)
     struct operation *send = allocate(OPERATION_SEND, 1, message->size);
 
     if (send) {
-        send->parts[0] = (struct memory){.bytes = (char *)&send->parts[1], .length = message->size};
-        send->buffers.count = 1;
-        send->buffers.size = message->size;
+        send->parts[0] = (struct part){.bytes = (char *)&send->parts[1], .length = message->size};
+        send->buffers = buffers_of(send->parts);
         send->detached = true;
         buffers_gather(message, 0, send->parts[0].bytes, message->size);
     }
@@ -34,12 +33,14 @@ struct operation *operation_create_copy(struct buffers *message)
 
 void operation_free(struct operation *operation)
 {
+    for (size_t i = 0; i < operation->buffers.count; i++)
+        region_put(operation->parts[i].region);
     transfer_free(operation->transfer);
     free(operation->message);
     free(operation);
 }
 
-static void dequeue(struct operation *operation)
+void dequeue(struct operation *operation)
 {
     if (operation->queue)
         TAILQ_REMOVE(operation->queue, operation, link);
@@ -67,34 +68,8 @@ void finish(struct messenger *m, struct operation *operation, enum outcome outco
     }
 }
 
-static void conclude(struct messenger *m, struct operation *operation)
+void finish_all(struct messenger *m, struct operations *queue, enum outcome outcome)
 {
-    if (operation->covers > m->confirmed)
-        m->confirmed = operation->covers;
-    if (is_close(operation))
-        fail(m, CAUSE_HOST, 0);
-    finish(m, operation, operation->verdict);
-}
-
-void settle(struct messenger *m, struct operation *operation)
-{
-    if (operation->last_request <= m->work.retired && !failed(m))
-        return conclude(m, operation);
-    dequeue(operation);
-    struct operation *before = TAILQ_LAST(&m->posted, operations);
-    while (before && before->last_request > operation->last_request)
-        before = TAILQ_PREV(before, operations, link);
-    if (before)
-        TAILQ_INSERT_AFTER(&m->posted, before, operation, link);
-    else
-        TAILQ_INSERT_HEAD(&m->posted, operation, link);
-    operation->queue = &m->posted;
-}
-
-void finish_retired(struct messenger *m)
-{
-    struct operation *first;
-
-    while ((first = TAILQ_FIRST(&m->posted)) && first->last_request <= m->work.retired)
-        conclude(m, first);
+    while (!TAILQ_EMPTY(queue))
+        finish(m, TAILQ_FIRST(queue), outcome);
 }

@@ -1,4 +1,4 @@
-/* Messages, inward: receive slots, credits, the meaning of each frame, and the inbox.
+/* Frames, inward: a rail's receive slots and credits, and the meaning of each frame.
  *
  * The peer may have as many frames unanswered as we gave it credits. A slot is posted again before
  * its credit goes back, so a SEND never finds the queue empty. A CREDIT returns at least half of
@@ -10,265 +10,207 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    MESSAGE_OVERHEAD = 64, /* counted for each queued message, so that empty ones are bounded too */
-    SLOTS_WORTH_A_REST = 8, /* fewer touch too few pages to be worth giving back */
-};
+enum { SLOTS_WORTH_A_REST = 8 }; /* fewer touch too few pages to be worth giving back */
 
-static uint32_t credits_given(const struct messenger *m)
+void receive_meet(struct rail *rail)
 {
-    return m->layout.slot_count - SPARE_SLOTS;
-}
-
-bool inbox_has_room(const struct messenger *m, size_t promised)
-{
-    return m->receiver.inbox_size + promised < m->receiver.limit;
-}
-
-bool messenger_has_message(const struct messenger *m)
-{
-    return !TAILQ_EMPTY(&m->receiver.inbox);
+    if (rail->terms.number)
+        rail->slots.owed = rail->layout.credits;
 }
 
 /* Slots are used in a ring, so the spent ones lie in at most two runs. */
-void receive_repost(struct messenger *m)
+void receive_repost(struct rail *rail)
 {
-    struct receiver *receiver = &m->receiver;
-    const struct layout *layout = &m->layout;
+    struct slots *slots = &rail->slots;
+    const struct layout *layout = &rail->layout;
     uint64_t spent;
 
-    while (!failed(m) &&
-           (spent = receiver->slots_used + layout->slot_count - receiver->slots_posted)) {
-        uint64_t first = receiver->slots_posted % layout->slot_count;
+    while (!broken(rail) && (spent = slots->used + layout->slot_count - slots->posted)) {
+        uint64_t first = slots->posted % layout->slot_count;
         uint32_t count = smaller(spent, layout->slot_count - first);
-        int error = m->verbs.calls->post_recv(m->verbs.qp,
-                                              layout->slots.address + first * layout->slot_size,
-                                              layout->slot_size, layout->slots.lkey, count, first);
+        int error = rail->verbs.calls->post_recv(
+            rail->verbs.qp, layout->slots.address + first * layout->slot_size, layout->slot_size,
+            layout->slots.lkey, count, first);
 
-        receiver->slots_posted += count;
+        slots->posted += count;
         if (error)
-            fail(m, CAUSE_VERB, -error);
+            rail_fail(rail, CAUSE_VERB, -error);
     }
 }
 
-static uint16_t release_credits(struct messenger *m, uint32_t least)
+static uint16_t release_credits(struct rail *rail, uint32_t least)
 {
-    uint32_t owed = m->receiver.owed;
+    uint32_t owed = rail->slots.owed;
 
-    if (owed < least || !inbox_has_room(m, 0))
+    if (owed < least || !inbox_has_room(rail->m, 0) || !usable(rail))
         return 0;
-    receive_repost(m);
-    m->receiver.owed = 0;
+    receive_repost(rail);
+    rail->slots.owed = 0;
     return owed;
 }
 
-uint16_t credits_to_return(struct messenger *m)
+uint16_t credits_to_return(struct rail *rail)
 {
-    return release_credits(m, (credits_given(m) + 3) / 4);
+    return release_credits(rail, (rail->layout.credits + 3) / 4);
 }
 
-void receive_advance(struct messenger *m)
+void receive_advance(struct rail *rail)
 {
     uint16_t credits;
 
-    if (m->layout.raw && inbox_has_room(m, 0))
-        receive_repost(m);
-    else if (!m->layout.raw && (credits = release_credits(m, (credits_given(m) + 1) / 2)))
-        work_control(m, (struct control){.kind = FRAME_CREDIT, .credits = credits});
+    if (rail->m->raw && inbox_has_room(rail->m, 0))
+        receive_repost(rail);
+    else if (!rail->m->raw && (credits = release_credits(rail, (rail->layout.credits + 1) / 2)))
+        work_control(rail, (struct control){.kind = FRAME_CREDIT, .credits = credits});
 }
 
-struct message *message_create(struct messenger *m, size_t size)
+void receive_rest(struct rail *rail)
 {
-    struct message *message = malloc(sizeof *message + size);
+    const struct memory *slots = &rail->layout.slots;
 
-    if (message)
-        message->size = size;
-    else
-        fail(m, CAUSE_NO_MEMORY, 0);
-    return message;
+    if (rail->verbs.calls->discard_slots && rail->state < RAIL_LOST)
+        rail->verbs.calls->discard_slots(rail->verbs.qp, slots->bytes, slots->length);
+    rail->slots.used_at_rest = rail->slots.used;
 }
 
-/* Hand the oldest messages to the oldest receives. */
-static void match(struct messenger *m)
+static void deliver_copy(struct rail *rail, const char *bytes, size_t length)
 {
-    struct receiver *receiver = &m->receiver;
-    struct message *message;
-    struct operation *receive;
-
-    while ((message = TAILQ_FIRST(&receiver->inbox)) && (receive = TAILQ_FIRST(&m->receives))) {
-        if (!intake_withdraw(m, receive))
-            return;
-        receive->size = message->size;
-        if (!receive->elastic && message->size > receive->buffers.size) {
-            finish(m, receive, OUTCOME_BUFFER_TOO_SMALL);
-            continue;
-        }
-        TAILQ_REMOVE(&receiver->inbox, message, link);
-        receiver->inbox_size -= message->size + MESSAGE_OVERHEAD;
-        receive->message = message;
-        finish(m, receive, OUTCOME_DONE);
-    }
-    while (message && (receive = TAILQ_FIRST(&m->peeks)))
-        finish(m, receive, OUTCOME_DONE);
-}
-
-void deliver(struct messenger *m, struct message *message)
-{
-    message->serial = ++m->counters.messages_received;
-    m->counters.bytes_received += message->size;
-    m->receiver.inbox_size += message->size + MESSAGE_OVERHEAD;
-    TAILQ_INSERT_TAIL(&m->receiver.inbox, message, link);
-    match(m);
-}
-
-void messenger_give_back(struct messenger *m, struct operation *receive)
-{
-    struct message *message = receive->message, *later;
-
-    receive->message = NULL;
-    receive->outcome = OUTCOME_CANCELLED;
-    if (!message && (message = message_create(m, receive->size))) {
-        buffers_gather(&receive->buffers, 0, message->bytes, message->size);
-        message->serial = receive->covers;
-    }
-    if (message) {
-        for (later = TAILQ_FIRST(&m->receiver.inbox); later && later->serial < message->serial;)
-            later = TAILQ_NEXT(later, link);
-        if (later)
-            TAILQ_INSERT_BEFORE(later, message, link);
-        else
-            TAILQ_INSERT_TAIL(&m->receiver.inbox, message, link);
-        m->receiver.inbox_size += message->size + MESSAGE_OVERHEAD;
-        match(m);
-    }
-    advance(m);
-}
-
-void receive_start(struct messenger *m, struct operation *receive)
-{
-    bool satisfied = messenger_has_message(m);
-
-    enqueue(receive->kind == OPERATION_PEEK ? &m->peeks : &m->receives, receive);
-    match(m);
-    if (!satisfied && m->state >= MESSENGER_CLOSING)
-        finish(m, receive, OUTCOME_ENDED);
-}
-
-static void deliver_copy(struct messenger *m, const char *bytes, size_t length)
-{
-    struct message *message = message_create(m, length);
+    struct message *message = message_create(rail->m, length);
 
     if (message) {
         memcpy(message->bytes, bytes, length);
-        deliver(m, message);
+        rail->counters.bytes_received += length;
+        inbox_deliver(rail->m, message);
     }
 }
 
-static void out_of_place(struct messenger *m, const struct frame *frame)
+static void out_of_place(struct rail *rail, const struct frame *frame)
 {
-    violation(m, "the peer sent a message of kind %d that is cut or out of place", frame->kind);
+    violation(rail, "the peer sent a message of kind %d that is cut or out of place", frame->kind);
 }
 
-static void add_fragment(struct messenger *m, const struct frame *frame)
+static void add_fragment(struct rail *rail, const struct frame *frame)
 {
-    struct receiver *receiver = &m->receiver;
+    struct receiver *receiver = &rail->m->receiver;
     struct message *message = receiver->fragments;
 
     if (frame->length > message->size - receiver->fragments_size)
-        return violation(m, "the peer's fragments are longer than their message");
+        return violation(rail, "the peer's fragments are longer than their message");
     memcpy(message->bytes + receiver->fragments_size, frame->body, frame->length);
+    rail->counters.bytes_received += frame->length;
     if ((receiver->fragments_size += frame->length) == message->size) {
         receiver->fragments = NULL;
-        deliver(m, message);
+        inbox_deliver(rail->m, message);
     }
 }
 
-static void on_new_message(struct messenger *m, const struct frame *frame)
+static void on_new_message(struct rail *rail, const struct frame *frame)
 {
+    struct messenger *m = rail->m;
     struct receiver *receiver = &m->receiver;
     uint64_t size = frame->kind == FRAME_DATA ? frame->length : frame->size;
 
-    if (m->state == MESSENGER_CONNECTING || receiver->fragments ||
-        m->intake.message.state != INCOMING_NONE) {
-        out_of_place(m, frame);
-    } else if (size > m->layout.max_message_size) {
-        violation(m, "the peer began a message of %llu bytes; max_message_size is %llu",
-                  (unsigned long long)size, (unsigned long long)m->layout.max_message_size);
+    if (receiver->fragments || m->intake.message.state != INCOMING_NONE) {
+        out_of_place(rail, frame);
+    } else if (size > m->max_message_size) {
+        violation(rail, "the peer began a message of %llu bytes; max_message_size is %llu",
+                  (unsigned long long)size, (unsigned long long)m->max_message_size);
     } else if (frame->kind == FRAME_DATA) {
         m->sender.peer_has = frame->word ? frame->word : m->sender.peer_has;
-        deliver_copy(m, frame->body, frame->length);
+        deliver_copy(rail, frame->body, frame->length);
     } else if (frame->kind == FRAME_BEGIN) {
         receiver->fragments_size = 0;
         if ((receiver->fragments = message_create(m, size)))
-            add_fragment(m, frame);
-    } else if (!size || frame->word < SMALLEST_WINDOW || !m->terms.writes) {
-        violation(m, "the peer made an offer that cannot be taken");
+            add_fragment(rail, frame);
+    } else if (!size || frame->word < SMALLEST_WINDOW || !rail->terms.writes) {
+        violation(rail, "the peer made an offer that cannot be taken");
     } else {
-        intake_on_offer(m, size, smaller(frame->word, m->layout.max_request));
+        intake_on_offer(rail, size, smaller(frame->word, m->window_limit));
     }
 }
 
-static void on_credited(struct messenger *m, const struct frame *frame)
+static void on_streamed(struct rail *rail, const struct frame *frame)
 {
+    struct messenger *m = rail->m;
     struct receiver *receiver = &m->receiver;
 
-    if (++receiver->owed > credits_given(m)) {
-        violation(m, "the peer sent more than its credits allow");
+    receiver->rail = rail;
+    rail->slots.streamed++;
+    if (++rail->slots.owed > rail->layout.credits) {
+        violation(rail, "the peer sent more than its credits allow");
     } else if (frame->kind == FRAME_DATA || frame->kind == FRAME_BEGIN ||
                frame->kind == FRAME_OFFER) {
-        on_new_message(m, frame);
+        on_new_message(rail, frame);
     } else if (frame->kind == FRAME_MORE && receiver->fragments) {
-        add_fragment(m, frame);
+        add_fragment(rail, frame);
     } else if (frame->kind == FRAME_ABORT) {
         free(receiver->fragments);
         receiver->fragments = NULL;
         intake_discard(m);
+    } else if (frame->kind == FRAME_REVOKED) {
+        keys_on_revoked(m, frame);
     } else {
-        out_of_place(m, frame);
+        out_of_place(rail, frame);
     }
 }
 
-static void on_control(struct messenger *m, const struct frame *frame)
+static void on_control(struct rail *rail, const struct frame *frame)
 {
-    bool connecting = m->state == MESSENGER_CONNECTING;
-    bool grants = frame->kind == FRAME_GRANT && frame->length >= GRANT_SIZE && !connecting;
-    struct grant grant = grants ? grant_decode(frame->body) : (struct grant){0};
+    struct messenger *m = rail->m;
 
-    receive_repost(m); /* before we answer, since the answer lets the peer send another */
-    if (frame->kind == FRAME_COMMIT && connecting) {
-        memcpy(&m->proof, frame->body, smaller(frame->length, sizeof m->proof));
-        m->state = MESSENGER_OPEN;
-        m->opened = true;
-        m->host->notice(m->host, NOTICE_OPEN, 0);
-    } else if (grants) {
-        send_on_grant(m, frame->word, grant);
-    } else if (frame->kind == FRAME_WRITTEN && m->intake.count) {
-        intake_on_written(m, frame->word);
-    } else if (frame->kind == FRAME_CLOSE) {
-        fail(m, frame->word ? CAUSE_PEER_ABORTED : CAUSE_PEER_CLOSED, 0);
-    } else if (frame->kind != FRAME_CREDIT) {
-        out_of_place(m, frame);
-    }
+    receive_repost(rail); /* before we answer, since the answer lets the peer send another */
+    if (frame->kind == FRAME_GRANT && frame->length >= TARGET_SIZE)
+        offer_on_grant(rail, frame->word, (struct grant){target_decode(frame->body), frame->size});
+    else if (frame->kind == FRAME_WRITTEN && rail->windows.count)
+        intake_on_written(rail, frame->word);
+    else if (frame->kind == FRAME_CLOSE)
+        confirm_on_close(m, frame);
+    else if (frame->kind == FRAME_ASK)
+        answers_on_ask(rail, frame);
+    else if (frame->kind == FRAME_KEYS)
+        keys_on_answers(rail, frame);
+    else if (frame->kind == FRAME_RECEIVED && m->rejoins)
+        offer_on_received(m, frame->word);
+    else if ((frame->kind == FRAME_FENCE || frame->kind == FRAME_FENCED) && m->rejoins)
+        fence_on_frame(rail, frame);
+    else if (frame->kind != FRAME_CREDIT)
+        out_of_place(rail, frame);
 }
 
-void receive_on_slot(struct messenger *m, size_t length)
+/* A client with one rail for good does not wait to be admitted. */
+static bool is_open(const struct rail *rail)
 {
-    struct receiver *receiver = &m->receiver;
-    const struct layout *layout = &m->layout;
+    return rail->state == RAIL_UP || (rail->state == RAIL_COMMITTED && !rail->m->rejoins);
+}
+
+static void on_opening(struct rail *rail, const struct frame *frame)
+{
+    receive_repost(rail);
+    if (frame->kind == FRAME_CLOSE && !rail->m->established)
+        confirm_on_close(rail->m, frame);
+    else if (!rail_on_greeting(rail, frame))
+        out_of_place(rail, frame);
+}
+
+void receive_on_slot(struct rail *rail, size_t length)
+{
+    struct slots *slots = &rail->slots;
+    const struct layout *layout = &rail->layout;
     const char *bytes =
-        layout->slots.bytes + receiver->slots_used++ % layout->slot_count * layout->slot_size;
+        layout->slots.bytes + slots->used++ % layout->slot_count * layout->slot_size;
     struct frame frame;
 
-    m->counters.answers++;
-    if (m->verbs.calls->discard_slots &&
-        receiver->slots_used - receiver->slots_at_rest >= SLOTS_WORTH_A_REST)
-        want_rest(m);
-    if (layout->raw)
-        deliver_copy(m, bytes, length);
+    rail->counters.answers++;
+    if (rail->verbs.calls->discard_slots && slots->used - slots->used_at_rest >= SLOTS_WORTH_A_REST)
+        want_rest(rail->m);
+    if (rail->m->raw)
+        deliver_copy(rail, bytes, length);
     else if (!frame_decode(&frame, bytes, length))
-        violation(m, "the peer sent a message with no header");
-    else if ((m->sender.credits += frame.credits) > m->terms.credits)
-        violation(m, "the peer returned more credits than it gave");
+        violation(rail, "the peer sent a message with no header");
+    else if (!stream_on_credits(rail, frame.credits))
+        violation(rail, "the peer returned more credits than it gave");
+    else if (!is_open(rail))
+        on_opening(rail, &frame);
     else
-        (frame.kind >= FRAME_COMMIT ? on_control : on_credited)(m, &frame);
+        (frame.kind >= FRAME_COMMIT ? on_control : on_streamed)(rail, &frame);
 }

@@ -1,185 +1,196 @@
 /* Transfers: READs or WRITEs of many spans, posted in the order in which they were started.
  *
- * Only a bounded amount is ever posted: transfer_budget bytes, in at most three quarters of the
- * send queue. So a message always finds room and waits behind little, and cancelling needs only to
- * stop posting and let that amount drain. A READ has drained when it completes. A WRITE may
- * complete before it arrives, so it has drained when a READ behind it has been answered.
+ * A transfer is checked against the peer's exports, posted in batches, and done when the last of
+ * those is. Only a bounded amount is ever posted, so a message waits behind little, and cancelling
+ * needs only to stop posting and let that amount drain. One with a notice is also not done before
+ * the earlier ones that have one, which keeps the notices in order.
  */
 #include "protocol.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum { BATCHES_IN_FLIGHT = 4 }; /* so that the wire stays busy while we hear of the first */
-
-struct span {
-    const struct pair *pair;
-    uint64_t offset, remote_offset, length;
-};
-
-struct transfer *transfer_create(size_t pair_count, size_t span_count, size_t columns)
+struct transfer *transfer_create(size_t pair_count, size_t row_count, size_t columns)
 {
-    struct transfer *transfer = malloc(sizeof *transfer + pair_count * sizeof(struct pair) +
-                                       span_count * columns * sizeof(int64_t));
+    size_t pairs_size = pair_count * sizeof(struct pair);
+    struct transfer *transfer =
+        malloc(sizeof *transfer + pairs_size + row_count * columns * sizeof(int64_t));
 
     if (transfer) {
+        struct pair *pairs = memset(transfer + 1, 0, pairs_size);
+
         *transfer = (struct transfer){
-            .pair_count = pair_count, .span_count = span_count, .columns = columns};
-        transfer->pairs = (struct pair *)(transfer + 1);
-        transfer->spans = (int64_t *)(transfer->pairs + pair_count);
+            .spans = {.pairs = pairs,
+                      .rows = (int64_t *)(pairs + pair_count),
+                      .pair_count = pair_count,
+                      .row_count = row_count,
+                      .columns = columns},
+        };
     }
     return transfer;
 }
 
 void transfer_free(struct transfer *transfer)
 {
-    if (transfer)
-        free(transfer->notify);
+    if (!transfer)
+        return;
+    for (size_t i = 0; i < transfer->spans.pair_count; i++)
+        region_put(transfer->spans.pairs[i].region);
+    free(transfer->notify);
     free(transfer);
 }
 
-static bool lies_within(const int64_t *numbers, const struct pair *pair)
+/* The keys are asked for now, so that the answers have come when its turn does. */
+static void want_keys(struct messenger *m, const struct transfer *transfer)
 {
-    uint64_t length = numbers[2];
+    enum direction direction = transfer->opcode == VERBS_READ ? INWARD : OUTWARD;
+    struct rail *front = m->stream.rail;
 
-    return (numbers[0] | numbers[1] | numbers[2]) >= 0 && numbers[0] + length <= pair->length &&
-           numbers[1] + length <= pair->remote_length;
-}
-
-size_t transfer_check(const struct transfer *transfer)
-{
-    struct pair shortest = {.length = UINT64_MAX, .remote_length = UINT64_MAX};
-    size_t index = 0;
-
-    for (size_t i = 0; i < transfer->pair_count; i++) {
-        shortest.length = smaller(shortest.length, transfer->pairs[i].length);
-        shortest.remote_length = smaller(shortest.remote_length, transfer->pairs[i].remote_length);
-    }
-    for (; index < transfer->span_count; index++) {
-        const int64_t *row = transfer->spans + index * transfer->columns;
-
-        if (transfer->columns == 3 ? !lies_within(row, &shortest)
-                                   : (uint64_t)row[0] >= transfer->pair_count ||
-                                         !lies_within(row + 1, &transfer->pairs[row[0]]))
-            break;
-    }
-    return index;
-}
-
-static size_t span_total(const struct transfer *transfer)
-{
-    if (transfer->columns == 4)
-        return transfer->span_count;
-    return transfer->pair_count * (transfer->columns ? transfer->span_count : 1);
-}
-
-static struct span span_at(const struct transfer *transfer, size_t index)
-{
-    if (!transfer->columns)
-        return (struct span){&transfer->pairs[index], 0, 0, transfer->pairs[index].length};
-    if (transfer->columns == 4) {
-        const int64_t *row = transfer->spans + 4 * index;
-
-        return (struct span){&transfer->pairs[row[0]], row[1], row[2], row[3]};
-    }
-    const int64_t *row = transfer->spans + 3 * (index % transfer->span_count);
-    return (struct span){&transfer->pairs[index / transfer->span_count], row[0], row[1], row[2]};
+    if (usable(front) && pace_is_brief(front, direction, transfer->spans.bytes))
+        return keys_want(front, transfer);
+    EACH_RAIL (rail, m)
+        if (usable(rail))
+            keys_want(rail, transfer);
 }
 
 void transfer_start(struct messenger *m, struct operation *operation)
 {
-    const struct operation *notify = operation->transfer->notify;
+    struct transfers *transfers = &m->transfers;
+    struct transfer *transfer = operation->transfer;
 
-    enqueue(&m->transfers, operation);
-    if (m->open_transfers > MOST_OPEN_TRANSFERS) {
-        finish(m, operation, OUTCOME_TOO_MANY);
-    } else if (notify && notify->buffers.size > m->terms.max_message_size) {
-        operation->size = m->terms.max_message_size;
-        finish(m, operation, OUTCOME_TOO_LARGE);
+    if (transfers->count == MOST_OPEN_TRANSFERS)
+        return finish(m, operation, OUTCOME_TOO_MANY);
+    if (transfer->notify && transfer->notify->buffers.size > m->peer_max_message_size) {
+        operation->size = m->peer_max_message_size;
+        return finish(m, operation, OUTCOME_TOO_LARGE);
     }
+    transfer->operation = operation;
+    transfers->count++;
+    TAILQ_INSERT_TAIL(&transfers->open, transfer, open);
+    if (transfer->notify)
+        TAILQ_INSERT_TAIL(&transfers->notifying, transfer, notifying);
+    enqueue(&transfers->unposted, operation);
+    if (transfer->spans.bytes)
+        want_keys(m, transfer);
 }
 
 bool messenger_has_backlog(const struct messenger *m)
 {
-    return !TAILQ_EMPTY(&m->transfers);
+    return !TAILQ_EMPTY(&m->transfers.unposted);
 }
 
-/* Post up to that many requests and bytes. */
-static void post_batch(struct messenger *m, struct operation *operation, int most, uint64_t bytes)
+void messenger_expect_no_rail(struct messenger *m)
 {
-    struct transfer *transfer = operation->transfer;
-    struct verbs_request requests[VERBS_BATCH];
-    struct posted held[VERBS_BATCH];
-    int count = 0;
-
-    while (count < most && bytes && transfer->next < span_total(transfer)) {
-        struct span span = span_at(transfer, transfer->next);
-        uint64_t done = transfer->next_offset;
-        uint32_t length = smaller(span.length - done, smaller(bytes, m->layout.max_request));
-
-        if (length) {
-            held[count] = (struct posted){.of_transfer = true};
-            requests[count++] = (struct verbs_request){
-                .opcode = transfer->opcode,
-                .address = span.pair->address + span.offset + done,
-                .remote_address = span.pair->remote_address + span.remote_offset + done,
-                .length = length,
-                .lkey = span.pair->lkey,
-                .rkey = span.pair->rkey};
-        }
-        bytes -= length;
-        transfer->bytes += length;
-        if ((transfer->next_offset += length) == span.length) {
-            transfer->next++;
-            transfer->next_offset = 0;
-        }
-    }
-    if (count) {
-        requests[count - 1].signaled = true;
-        work_post(m, requests, held, count);
-        operation->last_request = m->work.last;
-        m->writes += transfer->opcode == VERBS_WRITE;
-    }
+    m->transfers.expects_rail = false;
+    advance(m);
 }
 
-/* Nothing more of it will be posted. */
-static void drain(struct messenger *m, struct operation *operation)
+static bool drained(const struct transfer *transfer)
 {
-    const struct transfer *transfer = operation->transfer;
+    return !transfer->operation->queue && !transfer->batches;
+}
 
-    if (transfer->opcode == VERBS_WRITE && transfer->confirmed && transfer->bytes)
-        enqueue(&m->probes, operation);
-    else
-        settle(m, operation);
+static void finish_notifying(struct messenger *m)
+{
+    struct transfer *first;
+
+    while ((first = TAILQ_FIRST(&m->transfers.notifying)) && drained(first))
+        finish(m, first->operation, OUTCOME_DONE);
+}
+
+void transfer_settle(struct messenger *m, struct transfer *transfer)
+{
+    if (transfer->notify)
+        finish_notifying(m);
+    else if (drained(transfer))
+        finish(m, transfer->operation, transfer->operation->verdict);
+}
+
+/* Whether there is more of it to post, if only a probe behind its WRITEs. */
+static bool has_more(const struct transfer *transfer)
+{
+    if (transfer->operation->verdict != OUTCOME_DONE)
+        return transfer->unproven;
+    return transfer->spans.bytes_left || (transfer->unproven && transfer->held);
+}
+
+/* Whether all of its tokens are good. If one is not, it may be gone. */
+static bool passes_check(struct messenger *m, struct transfer *transfer)
+{
+    struct spans *spans = &transfer->spans;
+    struct rail *asked = usable(m->stream.rail) ? m->stream.rail : NULL;
+
+    EACH_RAIL (rail, m)
+        asked = !asked && usable(rail) ? rail : asked;
+    for (; transfer->pairs_checked < spans->pair_count; transfer->pairs_checked++) {
+        struct pair *pair = &spans->pairs[transfer->pairs_checked];
+        enum outcome outcome = asked ? keys_check(asked, transfer, pair) : OUTCOME_PENDING;
+
+        if (outcome != OUTCOME_DONE && outcome != OUTCOME_PENDING)
+            transfer_refuse(m, transfer, pair, outcome);
+        if (outcome != OUTCOME_DONE)
+            return false;
+    }
+    return true;
+}
+
+/* Returns whether it got anywhere. */
+static bool post_next(struct messenger *m)
+{
+    struct operation *first = TAILQ_FIRST(&m->transfers.unposted);
+
+    if (!TAILQ_EMPTY(&m->lost_batches))
+        return batch_repost(m);
+    if (!first)
+        return false;
+    if (has_more(first->transfer))
+        return (passes_check(m, first->transfer) && batch_post(m, first->transfer)) ||
+               first != TAILQ_FIRST(&m->transfers.unposted);
+    dequeue(first);
+    transfer_settle(m, first->transfer);
+    return true;
 }
 
 void transfer_advance(struct messenger *m)
 {
-    const struct work_queue *work = &m->work;
-    int share = (m->layout.send_depth - CONTROL_ROOM) * 3 / 4;
-    int batch = smaller((share + BATCHES_IN_FLIGHT - 1) / BATCHES_IN_FLIGHT, VERBS_BATCH);
-    uint64_t batch_bytes = m->layout.transfer_budget / BATCHES_IN_FLIGHT;
-    struct operation *first;
-
-    while ((first = TAILQ_FIRST(&m->transfers)) && !failed(m) && work_room(m) >= batch &&
-           (int)work->transfer_requests + batch <= share &&
-           work->transfer_bytes + batch_bytes <= m->layout.transfer_budget) {
-        post_batch(m, first, batch, batch_bytes);
-        if (first->transfer->next == span_total(first->transfer))
-            drain(m, first);
+    if (!m->transfers.count)
+        return;
+    while (!failed(m) && post_next(m))
+        ;
+    EACH_RAIL (rail, m) {
+        batches_probe(rail);
+        keys_ask(rail);
     }
 }
 
 void transfer_cancel(struct messenger *m, struct operation *operation, enum outcome why)
 {
     struct transfer *transfer = operation->transfer;
-    bool drains_already = operation->queue != &m->transfers && transfer->confirmed;
+    bool had_notice = transfer->notify != NULL;
 
     if (operation->verdict != OUTCOME_DONE)
         return;
     operation->verdict = why;
-    transfer->confirmed = true;
-    if (!drains_already)
-        drain(m, operation);
+    if (had_notice)
+        TAILQ_REMOVE(&m->transfers.notifying, transfer, notifying);
+    free(transfer->notify);
+    transfer->notify = NULL;
+    batches_drop_lost(m, transfer);
+    dequeue(operation);
+    if (has_more(transfer)) {
+        TAILQ_INSERT_HEAD(&m->transfers.unposted, operation, link);
+        operation->queue = &m->transfers.unposted;
+    }
+    transfer_settle(m, transfer);
+    if (had_notice)
+        finish_notifying(m);
+}
+
+void transfer_refuse(struct messenger *m, struct transfer *transfer, const struct pair *pair,
+                     enum outcome why)
+{
+    transfer->operation->size = pair - transfer->spans.pairs;
+    transfer_cancel(m, transfer->operation, why);
 }
 
 void transfer_finished(struct messenger *m, struct operation *operation, enum outcome outcome)
@@ -187,12 +198,17 @@ void transfer_finished(struct messenger *m, struct operation *operation, enum ou
     struct transfer *transfer = operation->transfer;
     bool reads = transfer->opcode == VERBS_READ;
 
-    m->open_transfers--;
+    if (transfer->operation) {
+        m->transfers.count--;
+        TAILQ_REMOVE(&m->transfers.open, transfer, open);
+        if (transfer->notify)
+            TAILQ_REMOVE(&m->transfers.notifying, transfer, notifying);
+    }
     if (outcome == OUTCOME_DONE)
-        *(reads ? &m->counters.bytes_read : &m->counters.bytes_written) += transfer->bytes;
+        *(reads ? &m->counters.bytes_read : &m->counters.bytes_written) += transfer->spans.bytes;
     if (outcome == OUTCOME_DONE && transfer->notify) {
-        transfer->notify->serial = ++m->serials;
-        enqueue(&m->sends, transfer->notify);
+        transfer->notify->serial = operation->serial; /* so that a later flush covers it */
+        send_start(m, transfer->notify);
         transfer->notify = NULL;
     }
     transfer_free(transfer);

@@ -1,4 +1,4 @@
-/* The table of verbs through which a Messenger reaches one queue pair and its completion queue.
+/* The table of verbs through which a Messenger reaches a rail's queue pair and completion queue.
  *
  * It is private to the core. The soft backends, the kernel backend and the rings each fill one in,
  * and a test scripts its own. A call that returns int gives a negative errno on failure. Only wait
@@ -13,7 +13,7 @@
 
 /* Both have the values of libibverbs. */
 enum verbs_opcode { VERBS_WRITE = 0, VERBS_SEND = 2, VERBS_READ = 4 };
-enum verbs_status { VERBS_SUCCESS = 0, VERBS_FLUSHED = 5 };
+enum verbs_status { VERBS_SUCCESS = 0, VERBS_TOO_LONG = 1, VERBS_BAD_KEY = 4, VERBS_FLUSHED = 5 };
 
 enum { VERBS_BATCH = 64 }; /* the most requests or completions in one call */
 
@@ -65,6 +65,7 @@ struct verbs {
     /* A descriptor that turns readable when there is something to poll. arm quiets it, and with
      * for_loop also the queue's own descriptor, which an event loop then watches. */
     int (*doorbell)(void *cq);
+    int (*descriptor)(void *cq);
     int (*arm)(void *cq, bool for_loop);
     /* Hints, which may be NULL. A caller has come or gone, and while here needs no doorbell. Nobody
      * will call wait soon, so the backend must look after itself. */

@@ -121,6 +121,7 @@ const void *soft_verbs_table(void)
         .wait = cq_wait,
         .wake = soft_cq_wake,
         .doorbell = cq_doorbell,
+        .descriptor = soft_cq_descriptor,
         .arm = arm,
         .attend = cq_attend,
         .hand_back = cq_hand_back,

@@ -2,7 +2,11 @@
 
 import asyncio
 import itertools
+import os
+import signal
+import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 import pytest
@@ -11,6 +15,7 @@ import rdmacm_core as rdma
 from rdmacm_core import EventType, aio
 from rdmacm_core.testing.checks import needs
 from rdmacm_core.testing.checks.messages import EACH_FRAMING, echo
+from rdmacm_core.testing.processes import Peer, stop
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import pattern, same
 
@@ -20,16 +25,23 @@ def run_async(rig: Rig, check: Coroutine[Any, Any, None]) -> None:
 
 
 async def _listen(rig: Rig, **settings: Any) -> aio.Listener:
-    return await aio.listen(rig.new_config(), linger=rig.patience, **settings)
+    return rig.note_listener(await aio.listen(rig.listener_config(**settings)))
 
 
 async def async_pair(rig: Rig, **settings: Any) -> tuple[aio.Connection, aio.Connection]:
     async with await _listen(rig, **settings) as listener:
-        connecting = aio.connect(str(listener.addresses[0]), **rig.client_settings(**settings))
+        connecting = aio.connect(rig.client_config(listener.addresses[0], **settings))
         client, server = await asyncio.gather(connecting, listener.accept())
     rig.callback(client.abort)
     rig.callback(server.abort)
     return client, server
+
+
+async def _fills(connection: aio.Connection, buffer: bytearray, timeout: float | None) -> bool:
+    try:
+        return await connection.recv_into(buffer, timeout) == len(buffer)
+    except rdma.Timeout:
+        return False
 
 
 class AsyncioChecks:
@@ -66,8 +78,8 @@ class AsyncioChecks:
         serving = rig.start(lambda: echo(rig.accept(listener), None))
 
         async def check() -> None:
-            settings = rig.client_settings(framing=framing)
-            async with await aio.connect(str(listener.addresses[0]), **settings) as client:
+            config = rig.client_config(listener.addresses[0], framing=framing)
+            async with await aio.connect(config) as client:
                 await client.send(pattern(2000))
                 assert await client.recv_into(landing := bytearray(2000)) == 2000
                 assert same(landing, pattern(2000))
@@ -97,6 +109,58 @@ class AsyncioChecks:
                         assert same(receiving.result(), message)
                         break
             await sending
+
+        run_async(rig, check())
+
+    @pytest.mark.parametrize("size", [10, 40000])
+    @pytest.mark.parametrize("timeout", [None, 0], ids=["waiting", "at_once"])
+    def test_recv_that_is_cancelled_and_not_awaited_takes_no_message(
+        self, rig: Rig, size: int, timeout: float | None
+    ) -> None:
+        async def check() -> None:
+            client, server = await async_pair(rig)
+            buffer = bytearray(size)
+            for seed in range(0, 6, 2):
+                cancelled = asyncio.ensure_future(server.recv_into(buffer))
+                await asyncio.sleep(rig.quiet / 10)
+                await client.send(pattern(size, seed))
+                await client.send(pattern(size, seed + 1), timeout=None if size > 10 else 0)
+                time.sleep(rig.quiet)  # They arrive, and the task does not get to run.
+                if not cancelled.cancel():
+                    assert same(buffer, pattern(size, seed))
+                for expected in range(seed + cancelled.done(), seed + 2):
+                    while not await _fills(server, buffer, timeout):
+                        await asyncio.sleep(0)
+                    assert same(buffer, pattern(size, expected))
+
+        run_async(rig, check())
+
+    @needs("read")
+    def test_peer_gets_its_time_however_often_a_read_is_cancelled(self, rig: Rig) -> None:
+        if rig.backend != "soft":
+            pytest.skip("a device answers for a process that is stopped")
+
+        def share(parent: Peer, address: rdma.Address) -> None:
+            connection = rig.connect(address)
+            connection.send(connection.export(connection.register(pattern(64), "r")).to_bytes())
+            parent.hear()
+
+        async def check() -> None:
+            async with await _listen(rig) as listener:
+                peer = rig.fork(partial(share, address=listener.addresses[0]))
+                server = await listener.accept()
+            rig.callback(server.abort)
+            ends = server.register(bytearray(64)), rdma.RemoteRegion.from_bytes(await server.recv())
+            await server.read(*ends)
+            stop(peer)
+            reading = asyncio.ensure_future(server.read(*ends))
+            for _ in range(3):
+                await asyncio.sleep(rig.quiet / 3)
+                assert reading.cancel()
+            os.kill(peer.pid, signal.SIGCONT)
+            await asyncio.wait([reading])
+            assert reading.cancelled()
+            await server.read(*ends)
 
         run_async(rig, check())
 

@@ -13,11 +13,11 @@ from rdmacm_core.testing.checks import needs
 from rdmacm_core.testing.checks.asynchronous import async_pair, run_async
 from rdmacm_core.testing.checks.messages import passes, readable
 from rdmacm_core.testing.checks.promises import hold_gil_until_readable
+from rdmacm_core.testing.checks.regions import EACH_WAY
 from rdmacm_core.testing.processes import Peer
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import pattern, same
 
-EACH_WAY = pytest.mark.parametrize("way", ["read", "write"])
 _BLOCK = 512
 _End = rdma.Connection | aio.Connection
 
@@ -150,23 +150,54 @@ class BackgroundChecks:
 
     @needs("read", "write")
     @EACH_WAY
-    @pytest.mark.parametrize("what", ["region", "connection"])
-    def test_closing_under_a_transfer_fails_it(self, rig: Rig, way: str, what: str) -> None:
+    def test_stop_returns_at_once_and_done_tells_when_the_memory_is_safe(
+        self, rig: Rig, way: str
+    ) -> None:
+        client, server = rig.connections()
+        ends = _Ends(client, server, way, size := rig.target.large // 4)
+        transfer = _start(client, way, ends.local, ends.remote, _passes_over(size, 4000))
+        assert rig.eventually(lambda: any(ends.sink[:64]))
+        transfer.stop()
+        assert rig.eventually(transfer.done) and transfer.cancelled
+        ends.sink[:] = bytes(size)
+        passes(rig, client, server)
+        assert same(ends.sink, bytes(size))
+
+    @needs("read", "write")
+    @EACH_WAY
+    @pytest.mark.parametrize("how", ["region", "abort", "close"])
+    def test_ending_under_a_transfer_fails_it(self, rig: Rig, way: str, how: str) -> None:
         client, server = rig.connections()
         ends = _Ends(client, server, way, size := rig.target.large // 4)
         transfer = _start(
             client, way, ends.local, ends.remote, _passes_over(size, 4000), notify=b""
         )
-        (ends.local if what == "region" else client).close()
+        if how == "close":
+            with pytest.raises(rdma.Timeout, match="had not confirmed"):
+                client.close(rig.quiet)
+        else:
+            ends.local.close() if how == "region" else client.abort()
         (ends.sink if way == "read" else ends.source).clear()  # This raises if it is still held.
         assert transfer.done() and not transfer.cancelled
-        with pytest.raises(rdma.InvalidState if what == "region" else rdma.ConnectionClosed):
+        with pytest.raises(rdma.InvalidState if how == "region" else rdma.ConnectionClosed):
             transfer.wait()
-        if what == "region":
+        if how == "region":
             passes(rig, client, server)
         else:
-            with pytest.raises(rdma.PeerClosed):
+            with pytest.raises(rdma.ConnectionClosed) as caught:
                 server.recv(timeout=rig.patience)
+            assert not isinstance(caught.value, rdma.PeerClosed)
+
+    @needs("read", "write")
+    @EACH_WAY
+    def test_close_lets_open_transfers_finish_and_notify(self, rig: Rig, way: str) -> None:
+        client, server = rig.connections()
+        ends = _Ends(client, server, way, size := rig.target.large)
+        with client:
+            _start(client, way, ends.local, ends.remote, _passes_over(size, 3), notify=b"there")
+        assert ends.arrived and same(server.recv(timeout=rig.patience), b"there")
+        with pytest.raises(rdma.PeerClosed):
+            server.recv(timeout=rig.patience)
 
     @needs("read", "write")
     @EACH_WAY

@@ -14,7 +14,7 @@ import pytest
 import rdmacm_core as rdma
 from rdmacm_core.testing.checks import needs
 from rdmacm_core.testing.checks.messages import EACH_FRAMING, echo, passes, round_trip, send_each
-from rdmacm_core.testing.processes import Peer
+from rdmacm_core.testing.processes import Peer, stop
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import pattern, same
 
@@ -23,11 +23,6 @@ def _ending(call: Callable[[], object]) -> str:
     with pytest.raises(rdma.ConnectionClosed) as caught:
         call()
     return str(caught.value)
-
-
-def _stop(peer: Peer) -> None:
-    os.kill(peer.pid, signal.SIGSTOP)
-    os.waitpid(peer.pid, os.WUNTRACED)
 
 
 class ClosingChecks:
@@ -134,7 +129,7 @@ class ClosingChecks:
     def test_collector_closes_a_connection_after_what_it_sent(self, rig: Rig) -> None:
         listener = rig.listen()
         accepting = rig.start(lambda: rig.accept(listener))
-        client = rdma.connect(str(listener.addresses[0]), **rig.client_settings())
+        client = rdma.connect(rig.client_config(listener.addresses[0]))
         server = accepting.result()
         client.send(b"last words")
         with rig.promptly("collecting a connection"):
@@ -163,7 +158,7 @@ class ClosingChecks:
 
         server, peer = rig.remote(echo_then_receive, linger=4 * rig.quiet)
         round_trip(rig, server)
-        _stop(peer)
+        stop(peer)
         server.send(b"unheard")
         in_doubt = True
         with rig.promptly("a short linger"), suppress(rdma.RdmaError):
@@ -189,7 +184,9 @@ class ClosingChecks:
         server, peer = rig.remote(share)
         remote = rdma.RemoteRegion.from_bytes(peer.hear())
         local = rig.own(server.register(landing := bytearray(4096), access=""))
-        _stop(peer)
+        server.read(local[:1], remote[:1], timeout=rig.patience)  # So that it has the key.
+        landing[0] = 0
+        stop(peer)
         with pytest.raises(rdma.Timeout):
             server.read(local, remote, timeout=rig.quiet)
         os.kill(peer.pid, signal.SIGCONT)

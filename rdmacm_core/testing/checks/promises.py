@@ -116,7 +116,7 @@ class PromiseChecks:
             10 * rig.quiet,
         )
         before = holdings()
-        with Rig(rig.target) as inner:
+        with Rig(rig.target, rig.rails) as inner:
             _live_and_die(inner)
         rig.eventually(lambda: holdings() <= before)
         assert holdings() - before == set()

@@ -1,12 +1,13 @@
 """A connection's one-sided transfers: regions, tokens, batches and shared domains."""
 
+import errno
 from array import array
 
 import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core.testing.checks import needs
-from rdmacm_core.testing.checks.messages import passes
+from rdmacm_core.testing.checks.messages import EACH_FRAMING, passes
 from rdmacm_core.testing.processes import Peer
 from rdmacm_core.testing.rig import Rig
 from rdmacm_core.testing.side import pattern, same
@@ -24,11 +25,17 @@ def _read(rig: Rig, reader: rdma.Connection, remote: rdma.RemoteRegion, landing:
         reader.read(local, remote, timeout=rig.patience)
 
 
-def _refused(rig: Rig, reader: rdma.Connection, remote: rdma.RemoteRegion) -> None:
-    landing = bytearray(remote.length)
-    with pytest.raises(rdma.ConnectionClosed):
-        _read(rig, reader, remote, landing)
-    assert same(landing, bytes(len(landing)))
+EACH_WAY = pytest.mark.parametrize("way", ["read", "write"])
+
+
+def _refused(rig: Rig, user: rdma.Connection, way: str, remote: rdma.RemoteRegion) -> None:
+    with user.register(local := bytearray(b"?" * len(remote))) as region:
+        with pytest.raises(rdma.InvalidArgument) as caught:
+            getattr(user, way)(region, remote, timeout=rig.patience)
+        assert caught.value.errno == errno.EACCES
+        with pytest.raises(rdma.InvalidArgument):
+            getattr(user, f"start_{way}")(region, remote, notify=b"never").wait(rig.patience)
+    assert same(local, b"?" * len(remote))
 
 
 class RegionChecks:
@@ -96,36 +103,84 @@ class RegionChecks:
                     client.read_many(local, remote, [span], timeout=rig.patience)
         passes(rig, client, server)
 
-    @needs("read")
-    def test_read_without_permission_raises_and_gets_nothing(self, rig: Rig) -> None:
+    @needs("read", "write")
+    @EACH_WAY
+    def test_token_without_the_access_fails_the_call_alone(self, rig: Rig, way: str) -> None:
         client, server = rig.connections()
-        token = _share(rig, server, bytearray(pattern(64)), "w")[1]
-        _refused(rig, client, rdma.RemoteRegion(token.address, token.rkey, token.length))
+        memory = bytearray(pattern(64))
+        _refused(rig, client, way, _share(rig, server, memory, "w" if way == "read" else "r")[1])
+        passes(rig, client, server)
+        assert same(memory, pattern(64))
 
-    @needs("write")
-    def test_write_without_permission_raises_by_the_flush(self, rig: Rig) -> None:
-        client, server = rig.connections()
-        token = _share(rig, server, memory := bytearray(64), "r")[1]
-        with pytest.raises(rdma.ConnectionClosed), client.register(pattern(64), access="") as local:
-            client.write(local, rdma.RemoteRegion(token.address, token.rkey, token.length))
-            client.flush(timeout=rig.patience)
-        assert same(memory, bytes(64))
-
-    @needs("read")
-    def test_token_is_useless_once_its_region_is_closed(self, rig: Rig) -> None:
+    @needs("read", "write")
+    @EACH_WAY
+    @pytest.mark.parametrize("how", ["close", "revoke"])
+    def test_stale_token_fails_the_call_alone(self, rig: Rig, way: str, how: str) -> None:
         client, server = rig.connections()
         region, remote = _share(rig, server, memory := bytearray(pattern(64)))
-        with pytest.raises(BufferError):
-            memory.append(0)
-        region.close()
-        memory.append(0)
-        _refused(rig, client, remote)
+        _read(rig, client, remote, bytearray(64))
+        region.close() if how == "close" else server.revoke(remote[8:])
+        passes(rig, server, client)
+        _refused(rig, client, way, remote)
+        passes(rig, client, server)
+        assert same(memory, pattern(64))
+        if how == "close":
+            memory.append(0)  # This raises if it is still held.
+        else:
+            server.revoke(remote)
+            fresh = server.export(region)
+            assert fresh != remote
+            _read(rig, client, fresh, landing := bytearray(64))
+            assert same(landing, memory)
 
-    @needs("read")
+    @needs("read", "write")
+    def test_one_bad_token_keeps_every_byte_of_a_transfer_from_moving(self, rig: Rig) -> None:
+        client, server = rig.connections()
+        good, bad = bytearray(8), bytearray(8)
+        tokens = [_share(rig, server, good)[1], _share(rig, server, bad, "r")[1]]
+        with pytest.raises(rdma.InvalidArgument, match="pair 1"):
+            client.write([client.register(pattern(8))] * 2, tokens, timeout=rig.patience)
+        passes(rig, client, server)
+        assert same(good + bad, bytes(16))
+
+    @needs("read", "write")
     def test_token_is_useless_on_another_connection(self, rig: Rig) -> None:
         listener = rig.listen()
-        (_, owner), (stranger, _) = rig.connect_to(listener), rig.connect_to(listener)
-        _refused(rig, stranger, _share(rig, owner, bytearray(pattern(64)))[1])
+        (_, owner), (stranger, other) = rig.connect_to(listener), rig.connect_to(listener)
+        token = _share(rig, owner, bytearray(pattern(64)))[1]
+        _refused(rig, stranger, "read", token)
+        with pytest.raises(rdma.InvalidArgument, match="another connection"):
+            other.revoke(token)
+
+    @needs("read", "write")
+    @EACH_WAY
+    @EACH_FRAMING
+    def test_export_of_a_slice_reaches_no_other_bytes(
+        self, rig: Rig, way: str, framing: str
+    ) -> None:
+        client, server = rig.connections(framing=framing)
+        passes(rig, client, server)
+        region = server.register(memory := bytearray(pattern(3 * 4096)), "rw")
+        token = server.export(region[4100:4200])
+        assert token == server.export(region[4000:][100:200]) != server.export(region)[4100:4200]
+        local = client.register(ours := bytearray(101))
+        client.read(local[:100], token, timeout=rig.patience)
+        assert same(ours, memory[4100:4200] + b"\0")
+        ours[100] = memory[4200] ^ 1
+        with pytest.raises(rdma.InvalidArgument if framing == "message" else rdma.ConnectionClosed):
+            getattr(client, way)(local, rdma.RemoteRegion(token.address, token.rkey, 101))
+            client.flush(timeout=rig.patience)
+        assert ours[100] != memory[4200] and same(memory, pattern(3 * 4096))
+
+    @needs("read")
+    def test_raw_token_is_useless_once_it_is_revoked(self, rig: Rig) -> None:
+        client, server = rig.connections(framing="raw")
+        token = _share(rig, server, bytearray(pattern(64)))[1]
+        _read(rig, client, token, bytearray(64))
+        server.revoke(token)
+        with pytest.raises(rdma.ConnectionClosed):
+            _read(rig, client, token, landing := bytearray(64))
+        assert same(landing, bytes(64))
 
     @needs("read")
     def test_domain_registers_once_for_all_its_connections(self, rig: Rig) -> None:
