@@ -237,7 +237,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                             .max_request = 1 << 17,
                             .transfer_budget = 8192};
 
-    nobody.port.failed = true; /* so what we send goes nowhere */
+    nobody.port = (struct port){.adapter = side.adapters, .failed = true}; /* it takes nothing */
     side_init(&side, false, LARGEST);
     side_add_device(&side, 0, habits, layout);
     block_register(&block, ACCESS_LOCAL_WRITE | ACCESS_REMOTE_READ, 1);
