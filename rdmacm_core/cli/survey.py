@@ -24,8 +24,13 @@ class Surveyed:
 def survey(config: EndpointConfig) -> list[Surveyed]:
     """Those that fail to load are left out, and are in `registry.failures`."""
     # The caller reports those failures, so the log need not.
-    logging.getLogger("rdmacm.plugins").setLevel(logging.ERROR)
-    return [_look_at(fabric, config) for fabric in _fabrics()]
+    log = logging.getLogger("rdmacm.plugins")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        return [_look_at(fabric, config) for fabric in _fabrics()]
+    finally:
+        log.setLevel(level)
 
 
 def unclaimed(found: Sequence[Surveyed]) -> dict[str, str]:
