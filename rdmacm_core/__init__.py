@@ -23,6 +23,9 @@ from rdmacm_core.errors import (
 
 if TYPE_CHECKING:
     from rdmacm_core.address import Address
+    from rdmacm_core.agent.agent import Agent, AgentStats
+    from rdmacm_core.agent.handle import Handle
+    from rdmacm_core.agent.news import Notice
     from rdmacm_core.cm.addrinfo import AddrInfo, create_ep, getaddrinfo
     from rdmacm_core.cm.channel import DirectChannel, EventChannel
     from rdmacm_core.cm.id import CmId, Event
@@ -40,6 +43,9 @@ if TYPE_CHECKING:
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "address": ("Address",),
+    "agent.agent": ("Agent", "AgentStats"),
+    "agent.handle": ("Handle",),
+    "agent.news": ("Notice",),
     "cm.addrinfo": ("AddrInfo", "create_ep", "getaddrinfo"),
     "cm.channel": ("DirectChannel", "EventChannel"),
     "cm.id": ("CmId", "Event"),
@@ -58,6 +64,8 @@ _HOMES = {
 __all__ = [
     "AddrInfo",
     "Address",
+    "Agent",
+    "AgentStats",
     "BufferTooSmall",
     "CmId",
     "ConfigError",
@@ -72,10 +80,12 @@ __all__ = [
     "Event",
     "EventChannel",
     "EventType",
+    "Handle",
     "InvalidArgument",
     "InvalidState",
     "Listener",
     "ListenerStats",
+    "Notice",
     "Notification",
     "Option",
     "PeerClosed",
