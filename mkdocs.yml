@@ -13,6 +13,8 @@ nav:
       - using/api.md
       - using/transfers.md
       - using/rails.md
+      - using/agent.md
+      - using/tensors.md
       - using/streams.md
       - using/dask.md
       - using/torch.md
@@ -48,6 +50,7 @@ nav:
   - Reference:
       - reference/core.md
       - reference/aio.md
+      - reference/tensors.md
       - reference/verbs.md
       - reference/integrations.md
       - reference/testing.md
