@@ -281,8 +281,6 @@ class EndpointConfig(Settings):
             raise mistake("secret_file", HIDDEN, "cannot be given together with secret")
         if (self.secret or self.secret_file) and self.framing == "raw":
             raise mistake("framing", self.framing, 'must be "message" to prove a secret')
-        if self.rails > 1 and self.max_message_size < 4096:
-            raise mistake("rails", self.rails, "must be 1 with a max_message_size below 4 KiB")
         entries = list(map(split_entry, self.transports or ()))
         named = {name for name, _ in entries}
         for address in self.address:

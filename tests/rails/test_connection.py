@@ -67,13 +67,10 @@ def test_the_smaller_setting_holds(joined, ours, theirs):
     assert len(client.rails) == len(server.rails) == 2
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [({"framing": "raw"}, "raw"), ({"max_message_size": 100}, "max_message_size")],
-)
-def test_settings_that_rails_cannot_work_with_are_refused(settings, cause):
-    with pytest.raises(rdma.ConfigError, match=f"rails.*{cause}"):
-        rdma.EndpointConfig(rails=2, **settings)
+@pytest.mark.parametrize("settings", [{"rails": 2}, {"reconnect": True}])
+def test_raw_framing_cannot_rejoin(settings):
+    with pytest.raises(rdma.ConfigError, match="raw"):
+        rdma.EndpointConfig(framing="raw", **settings)
 
 
 def test_a_joining_rail_must_pass_allow(ends, caplog):
