@@ -8,8 +8,8 @@ from pathlib import Path
 import rdmacm_core as rdma
 
 PATIENCE = 30
-DATA, BEGIN, MORE, OFFER, ABORT = 1, 2, 3, 4, 5
-COMMIT, CREDIT, GRANT, WRITTEN, CLOSE = 16, 17, 18, 19, 20
+DATA, BEGIN, MORE, OFFER, ABORT, REVOKED = range(1, 7)
+COMMIT, CREDIT, GRANT, WRITTEN, CLOSE, ASK, KEYS, JOINED, RECEIVED, FENCE, FENCED = range(16, 27)
 
 
 def frame(kind, body=b"", credits=0, word=0, size=0):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 
 import numpy as np
 import pytest
@@ -28,8 +29,9 @@ def message(kind, number, size=5):
 
 async def give_up(rng, task):
     """Cancel the task at some point of its life, and then await it or not."""
-    for _ in range(rng.randrange(4)):
-        await asyncio.sleep(rng.choice([0, 0, 0.0005]))
+    for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):
+        await asyncio.sleep(rng.choice([0, 0, 0, 0, 0.0005]))
+    time.sleep(rng.choice([0, 0.003]))  # The loop is busy, and the connection carries on.
     task.cancel()
     if rng.random() < 0.3:
         await asyncio.wait([task])
@@ -47,7 +49,10 @@ async def send_all(rng, conn, count):
     async with asyncio.TaskGroup() as tasks:
         for number in range(count):
             task = tasks.create_task(send(number, rng.choice([None, None, None, 0.001])))
-            await (give_up(rng, task) if rng.random() < 0.2 else asyncio.sleep(0.0002))
+            if rng.random() < 0.2:
+                await give_up(rng, task)
+            elif rng.random() < 0.3:
+                await asyncio.sleep(0.002)
     return sent
 
 
@@ -64,7 +69,9 @@ async def receive_all(rng, conn):
                 received.append(bytes(await conn.recv(timeout)))
 
     async with asyncio.TaskGroup() as tasks:
-        while b"end" not in received[-3:]:
+        while b"end" not in received:
+            while rng.random() < 0.9 and await conn.poll():  # Most faults need an empty inbox.
+                await receive(False, 0)
             task = tasks.create_task(receive(rng.random() < 0.5, rng.choice([0, 0.001, 0.05])))
             if rng.random() < 0.7:
                 await give_up(rng, task)
@@ -75,17 +82,14 @@ async def receive_all(rng, conn):
     return received
 
 
-class Memories:
-    """Both ends' memory, beside what it would hold if transfers took effect one by one.
+class Model:
+    """What both ends' memory would hold if transfers took effect one by one.
 
-    In the model, -1 is a byte that a stopped transfer may or may not have changed.
+    A byte that a stopped transfer may or may not have changed is -1.
     """
 
-    def __init__(self, seed, client, server):
-        self.real = np.random.default_rng(seed).integers(0, 256, (2, MEMORY), np.uint8)
-        self.model = self.real.astype(np.int16)
-        self.local = client.register(self.real[0])
-        self.remote = server.export(server.register(self.real[1], "rw"))
+    def __init__(self, real):
+        self.real, self.model = real, real.astype(np.int16)
 
     def apply(self, reads, here, there, size, stopped):
         here, there = self.model[0, here : here + size], self.model[1, there : there + size]
@@ -98,7 +102,7 @@ class Memories:
         self.model[:] = self.real
 
 
-async def transfer_all(rng, conn, memories, rounds):
+async def transfer_all(rng, conn, regions, model, rounds):
     """Returns the numbers of the transfers that finished."""
     finished, numbers = [], iter(range(1 << 30))
     for _ in range(rounds):
@@ -107,7 +111,7 @@ async def transfer_all(rng, conn, memories, rounds):
             reads, size, number = rng.random() < 0.5, rng.choice(SPAN_SIZES), next(numbers)
             span = rng.randint(0, MEMORY - size), rng.randint(0, MEMORY - size), size
             start = conn.start_read if reads else conn.start_write
-            transfer = start(memories.local, memories.remote, [span], notify=message(b"n", number))
+            transfer = start(*regions, [span], notify=message(b"n", number))
             started.append((number, transfer, reads, span))
         if rng.random() < 0.3:
             rng.choice(started)[1].stop()
@@ -117,24 +121,37 @@ async def transfer_all(rng, conn, memories, rounds):
                 finished.append(number)
             except rdma.RdmaOSError:
                 assert transfer.cancelled
-            memories.apply(reads, *span, transfer.cancelled)
-        memories.check()
+            model.apply(reads, *span, transfer.cancelled)
+        model.check()
     return finished
 
 
-async def play(seed, settings):
-    rngs = [random.Random(f"{seed} {part}") for part in range(3)]
-    async with await aio.listen(**settings) as listener:
-        settings = settings | {"address": list(map(str, listener.addresses))}
-        client, server = await asyncio.gather(aio.connect(**settings), listener.accept())
-    async with client, server, asyncio.timeout(PATIENCE):
-        receiving = asyncio.create_task(receive_all(rngs[0], server))
-        sent, finished = await asyncio.gather(
-            send_all(rngs[1], client, 150),
-            transfer_all(rngs[2], client, Memories(seed, client, server), 12),
+async def play_client(seed, settings, memory):
+    async with await aio.connect(**settings) as conn, asyncio.timeout(PATIENCE):
+        regions = conn.register(memory[0]), rdma.RemoteRegion.from_bytes(await conn.recv())
+        results = await asyncio.gather(
+            send_all(random.Random(f"{seed} sends"), conn, 300),
+            transfer_all(random.Random(f"{seed} transfers"), conn, regions, Model(memory), 15),
         )
-        await client.send(b"end")
-        return sent, finished, await receiving
+        await conn.send(b"end")
+        await conn.recv()
+        return results
+
+
+async def play(seed, settings):
+    """The client has a loop of its own, so that its messages come while ours is busy."""
+    memory = np.random.default_rng(seed).integers(0, 256, (2, MEMORY), np.uint8)
+
+    async def serve(listener):
+        async with await listener.accept(PATIENCE) as conn, asyncio.timeout(PATIENCE):
+            await conn.send(conn.export(conn.register(memory[1], "rw")).to_bytes())
+            received = await receive_all(random.Random(f"{seed} receives"), conn)
+            await conn.send(b"thanks")
+            return received
+
+    async with await aio.listen(**settings) as listener:
+        client = play_client(seed, settings | {"address": listener.addresses}, memory)
+        return await asyncio.gather(asyncio.to_thread(asyncio.run, client), serve(listener))
 
 
 SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
@@ -143,7 +160,7 @@ SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_connection_does_what_the_model_does(setup, seed):
-    sent, finished, received = asyncio.run(play(seed, SETUPS[setup]))
+    (sent, finished), received = asyncio.run(play(seed, SETUPS[setup]))
     numbers = {b"m": [], b"n": []}
     for each in received:
         assert each == each[:5] * (len(each) // 5)

@@ -1,7 +1,9 @@
 """Signal handlers that use the connections which they interrupt, or raise half way through."""
 
+import os
 import random
 import signal
+import time
 from contextlib import suppress
 
 import pytest
@@ -122,3 +124,29 @@ def test_a_message_that_comes_while_a_handler_runs_outlasts_its_exception(ends, 
         client.recv_into(buffer) if into else client.recv()
     buffer.clear()
     assert client.recv(PATIENCE) == message
+
+
+def test_a_paused_peer_gets_its_time_however_often_a_read_is_interrupted(ends, client, alarm):
+    process, conn = client("""
+        conn.send(conn.export(conn.register(bytearray(100), "r")).to_bytes())
+        input()
+    """)
+    remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
+    conn.read(local := conn.register(bytearray(100)), remote, PATIENCE)
+    os.kill(process.pid, signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    interruptions = []
+
+    def interrupt():
+        interruptions.append(None)
+        if len(interruptions) < 3:
+            alarm(interrupt, 0.02)
+        else:
+            ends.submit(lambda: (time.sleep(0.02), os.kill(process.pid, signal.SIGCONT)))
+        raise TimeIsUp
+
+    alarm(interrupt, 0.02)
+    with pytest.raises(TimeIsUp):
+        conn.read(local, remote)
+    assert len(interruptions) == 3
+    conn.read(local, remote, PATIENCE)

@@ -12,6 +12,11 @@ from rdmacm_core import aio
 from tests.endpoint.scripted import PATIENCE
 
 
+def stop(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
 @pytest.fixture
 def layers(ends):
     client, server = ends.pair(max_message_size=1000)
@@ -108,6 +113,28 @@ def test_closing_a_domain_stops_the_transfers_of_all_its_connections(ends):
     assert client.ping(PATIENCE) > 0
 
 
+def test_closing_a_domain_waits_one_linger_for_all_its_stopped_peers(ends, python):
+    domain, linger = rdma.Domain(), 0.5
+    program = """
+        listener = rdma.listen("iwarp://127.0.0.1:0")
+        print(listener.addresses[0], flush=True)
+        conns = []
+        while True:
+            conns.append(conn := listener.accept())
+            conn.send(conn.export(conn.register(bytearray(100), "r")).to_bytes())
+    """
+    process = python(program)
+    address, local = process.stdout.readline().strip(), domain.register(bytearray(100))
+    conns = [ends.keep(rdma.connect(address, domain=domain, linger=linger)) for _ in range(20)]
+    remotes = {conn: rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE)) for conn in conns}
+    for conn, remote in remotes.items():
+        conn.read(local, remote, PATIENCE)
+    stop(process)
+    transfers = [conn.start_read(local, remote) for conn, remote in remotes.items()]
+    ends.submit(domain.close).result(10 * linger)
+    assert all(conn.closed for conn in conns) and all(each.done() for each in transfers)
+
+
 @pytest.mark.parametrize("way", ["read", "write"])
 def test_cancel_ends_the_connection_if_the_peer_does_not_answer(client, way):
     process, conn = client("""
@@ -116,8 +143,7 @@ def test_cancel_ends_the_connection_if_the_peer_does_not_answer(client, way):
     """)
     remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
     conn.read(local := conn.register(bytearray(100)), remote, PATIENCE)
-    os.kill(process.pid, signal.SIGSTOP)
-    os.waitpid(process.pid, os.WUNTRACED)
+    stop(process)
     transfer = getattr(conn, f"start_{way}")(local, remote)
     with pytest.raises(rdma.Timeout, match="did not confirm"):
         transfer.cancel(0.05)

@@ -25,6 +25,11 @@ BROKEN = {
     "stray answer": ([frame(s.WRITTEN, word=5)], "out of place"),
     "two grants ahead": ([frame(s.GRANT, bytes(16), word=1)] * 2, "too many windows"),
     "made-up credits": ([frame(s.CREDIT, credits=1)], "more credits"),
+    "too many ids": ([frame(s.ASK, bytes(8 * 65))], "too many at once"),
+    "stray keys": ([frame(s.KEYS, bytes(48))], "not asked for"),
+    "a fence with no rails": ([frame(s.FENCE, word=1)], "kind 25"),
+    "a receipt with no rails": ([frame(s.RECEIVED, word=1)], "kind 24"),
+    "joined from a client": ([frame(s.JOINED)], "kind 23"),
 }
 
 
@@ -101,7 +106,7 @@ def test_a_grant_that_cannot_be_filled(ends, window):
 NUMBERS = st.sampled_from([0, 0, 1, 2, 5, 64, 40_000, 2**32 - 1])
 FRAMES = st.builds(
     frame,
-    st.sampled_from([*range(6), *range(16, 22)]),
+    st.sampled_from([*range(8), *range(16, 28)]),
     st.binary(max_size=20) | st.builds(struct.Struct("!QII").pack, NUMBERS, NUMBERS, NUMBERS),
     st.sampled_from([0, 0, 0, 1]),
     NUMBERS,

@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from rdmacm_core.endpoint.joining.schedule import (
     RESTART_TIME,
     VERDICT_TIME,
@@ -85,11 +87,16 @@ def test_the_pause_before_each_new_try_doubles_up_to_its_limit():
     assert pauses == [0.1, 0.2, 0.4, 0.8, 1.0, 1.0]
 
 
-def test_a_rail_that_flaps_is_not_dialled_at_once():
-    schedule, slots = schedule_of(1, "aA")
-    schedule.on_up(slots["aA"], 0)
-    schedule.on_loss(slots["aA"], 0.01)
-    assert not dial_all(schedule, 0.01)
+@pytest.mark.parametrize(
+    ("paths", "pauses"), [(["aA"], [0.1] * 3), (["aA", "bB"], [0.1, 0.2, 0.4])]
+)
+def test_a_rail_that_flaps_waits_for_longer_each_time_only_beside_another(paths, pauses):
+    schedule, slots = schedule_of(len(paths), *paths)
+    for now, pause in enumerate(pauses):
+        schedule.on_up(slots[paths[-1]], now)
+        schedule.on_loss(slots[paths[-1]], now)
+        assert not dial_all(schedule, now)
+        assert schedule.next_due(now) == pytest.approx(now + pause)
 
 
 def test_a_stall_brings_a_spare_which_stays_until_the_silent_rail_has_been_judged():

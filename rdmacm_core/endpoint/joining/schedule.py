@@ -87,11 +87,14 @@ class Schedule(Generic[P]):
         self._back_off(slot, now)
 
     def on_loss(self, slot: Slot[P], now: float) -> None:
-        """A rail is dialled again at once, unless it flaps."""
+        """A rail is dialled again at once, unless it flaps.
+
+        The last one waits no longer each time: it may only have met an export that was revoked.
+        """
         assert slot.up_since is not None
-        lasted, slot.up_since, slot.was_lost = now - slot.up_since > self._backoff, None, True
-        if lasted:
-            slot.failures, slot.retry_at = 0, now
+        steady_at, slot.up_since, slot.was_lost = slot.up_since + self._backoff, None, True
+        if now > steady_at or not self.up:
+            slot.failures, slot.retry_at = 0, max(now, steady_at)
         else:
             self._back_off(slot, now)
         if not self.up:  # What was known of the others is out of date.
