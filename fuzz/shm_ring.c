@@ -20,7 +20,7 @@
 enum { AREA_SIZE = 50000, MARGIN = 1 << 17, UNTOUCHED = 0xc3, HIDDEN = 0x3c, QUEUE_DEPTH = 16 };
 enum setting { NEAR_THE_END = 1, NEAR_OVERFLOW = 2, SHARED_RECEIVES = 4, NO_READS = 8 };
 enum step { RECORD, SCRIBBLE, COUNT, DRAIN, RECEIVE, REQUEST, REVOKE, TRIM, HANG_UP, STEPS };
-enum flag { ANY_KEY = 1, ANY_SIZE = 2, UNANNOUNCED = 4 };
+enum flag { ANY_KEY = 1, ANY_SIZE = 2, UNANNOUNCED = 4, UNCUT = 8 };
 enum area { BOTH_WAYS, READABLE, WRITABLE, OF_ANOTHER_DOMAIN, AREAS };
 
 static struct {
@@ -76,10 +76,12 @@ static void put_record(void)
 
     record.key = flags & ANY_KEY ? draw(4) : play.keys[area];
     record.address = flags & ANY_KEY ? draw(8) : draw_address(area);
-    char *payload = link_reserve(&play.peer, &record.size);
+    uint32_t fits = record.size;
+    char *payload = link_reserve(&play.peer, &fits);
     if (!payload)
         return;
-    memset(payload, 1, record.size);
+    memset(payload, 1, fits);
+    record.size = flags & UNCUT ? record.size : fits;
     link_commit(&play.peer, &record);
     if (flags & ANY_SIZE)
         ((struct record *)payload - 1)->size = draw(4);

@@ -129,6 +129,18 @@ def test_a_corrupt_ring_ends_the_connection(rig, record, written):
     assert peer.at_end() and peer.their_ring[wire.FAULT]
 
 
+def test_a_record_that_runs_over_the_end_of_the_ring_is_refused(rig):
+    peer, server = connected(rig)
+    region = server.region(1 << 15, READ_WRITE)
+    for _ in range(wire.RECORDS // 4096 - 1):
+        peer.put(wire.WRITE, bytes(4064), region.address, region.rkey)
+    peer.publish()
+    assert rig.eventually(lambda: struct.unpack_from("=Q", peer.their_ring, wire.CONSUMED)[0])
+    peer.put(wire.WRITE, b"", region.address, region.rkey, size=8160)
+    peer.publish(wire.RECORDS + 4096)
+    assert "a corrupt ring" in server.expect(EventType.DISCONNECTED).detail
+
+
 def test_a_response_longer_than_its_read_is_not_placed(rig):
     peer, server = connected(rig)
     landing = server.region(16, READ_WRITE)
