@@ -188,16 +188,9 @@ class Connection(BaseConnection[Transfer]):
     async def _close(self, timeout: float | None, abruptly: bool) -> None:
         with signals.deferred:
             closing = self._begin_close(timeout, abruptly)
-        if not closing:
-            return
-        farewell, linger = closing
-        try:
-            await self._wait(farewell, linger, deadline_after(linger))
-        except BaseException:
-            self._association.linger_in_background(linger)
-            raise
-        if error := self._association.finish_close(linger):
-            raise error
+        if closing:
+            with closing:
+                await self._wait(closing.farewell, closing.linger, deadline_after(closing.linger))
 
     def _new_transfer(self, claim: Claim, call: str) -> Transfer:
         transfer = Transfer(self._association, claim, call)

@@ -1,8 +1,8 @@
 """Listening and connecting for asyncio."""
 
 import asyncio
-import time
 from collections.abc import Coroutine, Generator
+from contextlib import closing
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -14,7 +14,7 @@ from rdmacm_core.endpoint.connecting import Connector
 from rdmacm_core.endpoint.fabrics import Target
 from rdmacm_core.endpoint.listener import ListenerBase, RequestBase
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.errors import InvalidState, RdmaOSError
+from rdmacm_core.errors import InvalidState
 from rdmacm_core.runtime.waiting import deadline_after
 from rdmacm_core.verbs import BufferLike, as_bytes
 
@@ -31,13 +31,9 @@ class Request(RequestBase):
     ) -> Connection:
         """As `rdmacm_core.Request.accept`. Cancelling it drops the client."""
         deadline = deadline_after(timeout)
-        self._start_accept(private_data, domain)
-        try:
+        with self._accepting(private_data, domain):
             await self._queue.bell.wait_async(self._is_finished, deadline)
             return Connection(self._finish_accept(timeout))
-        except BaseException:
-            self._give_up()
-            raise
 
 
 class Listener(ListenerBase):
@@ -47,18 +43,16 @@ class Listener(ListenerBase):
         """As `rdmacm_core.Listener.accept`. Cancelling it loses no client."""
         queue, deadline = self._queue, deadline_after(timeout)
         while (association := queue.next_connection()) is None:
+            self._check_time(deadline, timeout)
             await queue.bell.wait_async(queue.has_connection, deadline)
-            if not queue.has_connection() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
         return Connection(association)
 
     async def get_request(self, timeout: float | None = None) -> Request:
         """As `rdmacm_core.Listener.get_request`. Cancelling it loses no client."""
         queue, deadline = self._queue, deadline_after(timeout)
         while (handshake := queue.next_request()) is None:
+            self._check_time(deadline, timeout)
             await queue.bell.wait_async(queue.has_request, deadline)
-            if not queue.has_request() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
         return Request(queue, handshake)
 
     def __aiter__(self) -> Self:
@@ -147,20 +141,9 @@ def connect(
 
     async def open_connection() -> Connection:
         connector = Connector(resolve(target, config, overrides), timeout, private_data, domain)
-        try:
-            while True:
-                while (association := connector.step()) is None:
-                    await connector.bell.wait_async(connector.has_news, connector.wake_at)
-                connection = Connection(association)
-                try:
-                    if connector.in_doubt:
-                        await connection.flush(connector.time_left)
-                except RdmaOSError as error:
-                    if connector.recover(error):
-                        continue
-                connector.release()
-                return connection
-        finally:
-            connector.close()
+        with closing(connector):
+            while (association := connector.step()) is None:
+                await connector.bell.wait_async(connector.has_news, connector.wake_at)
+            return Connection(association)
 
     return Opening(open_connection())

@@ -69,6 +69,7 @@ class Association:
     _headcount: Headcount | None = None
     _silence: SilenceWatch | None = None
     _observer: Callable[[], object] | None = None
+    _on_flushed: Callable[[], object] | None = None
 
     def __init__(self, config: EndpointConfig, domain: Domain | None) -> None:
         self.config, self.domain, self.framed = config, domain, config.framing == "message"
@@ -153,6 +154,13 @@ class Association:
             self.first.keep_alive()
             log.debug("%s is open", self)
 
+    def start_flush(self, on_flushed: Callable[[], object]) -> Operation:
+        """A flush that nobody waits on. Unless it is done at once, that is called when it is."""
+        flush = self.native.start(_native.OPERATION_FLUSH, None, _native.PATIENCE_NONE)
+        self._on_flushed = on_flushed
+        flush.notice_when_done()
+        return flush
+
     def on_rail_up(self, rail: Rail) -> None:
         if self.rejoins:
             if rail.number:
@@ -204,12 +212,19 @@ class Association:
     def _on_notice(self, notice: int) -> None:
         if notice == _native.NOTICE_WANTS_WATCH:
             self._watch()
+        elif notice == _native.NOTICE_DONE:
+            self._tell_flusher()
         elif self.first.transport:  # Until it has met the peer, its id's events say more.
             self.refresh()
 
     def _tell_observer(self) -> None:
         if self._observer:
             self._observer()
+
+    def _tell_flusher(self) -> None:
+        on_flushed, self._on_flushed = self._on_flushed, None
+        if on_flushed:
+            on_flushed()
 
     # Calls
 
@@ -359,6 +374,7 @@ class Association:
                 self.at_end.pop()()
             for rail in rails:
                 rail.announce_end()
+            self._tell_flusher()
             self._tell_observer()
             self._observer = None
 

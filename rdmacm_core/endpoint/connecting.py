@@ -5,14 +5,15 @@
 - A listener drops a client that is slow to commit, and the two may cross. So a connection whose
   handshake was slow is confirmed by a flush before it is returned, and made again if it is dead.
   A quick one is spared that round trip.
-- A Connector never waits, so that blocking and asyncio code can share it. Until `release`, it
-  owns all that it has made, and `close` leaves nothing.
+- A Connector never waits, so that blocking code, asyncio and the service thread can share it. It
+  owns all that it has made until `step` returns a connection, and `close` leaves nothing.
 """
 
 import errno
 import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from rdmacm_core.config import EndpointConfig, resolve
@@ -35,6 +36,7 @@ from rdmacm_core.errors import (
     Timeout,
     Unreachable,
 )
+from rdmacm_core.messaging._native import OUTCOME_DONE, OUTCOME_PENDING, Operation
 from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, deadline_after
@@ -70,8 +72,6 @@ class Connector:
             if not address.port and not address.opaque:
                 raise ConfigError(f"{address.host} has no port: write it as host:port")
         self.bell = Bell()
-        self.in_doubt = False
-        """The listener may have dropped what `step` gave: flush it, and `recover`."""
         self._config, self._ring = config, on_news or self.bell.ring
         data = data if type(data) is bytes else bytes(as_bytes(data))
         self._timeout = config.connect_timeout if timeout is None else timeout
@@ -88,6 +88,8 @@ class Connector:
         seat, ask = Seat(config, domain), Ask(kind, data, secret)
         self._plan = Plan(seat, ask, config.addresses, fabrics, asks, self._deadline)
         self._winner: Attempt | None = None
+        self._confirmation: Operation | None = None
+        """A flush of the winner, which the listener may have dropped."""
         self._retries_left = config.connect_retries
         self._backoff = config.retry_backoff
         self._reconnects_left = MAX_RECONNECTS
@@ -95,62 +97,51 @@ class Connector:
         self._race = Race(self._plan, 0, self._patient, self._ring)
 
     def has_news(self) -> bool:
+        if flush := self._confirmation:
+            return flush.outcome != OUTCOME_PENDING
         return bool(self._race.news)
 
     @property
     def wake_at(self) -> float:
-        return min(self._deadline, self._race.wake_at)
-
-    @property
-    def time_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0)
+        return self._deadline if self._confirmation else min(self._deadline, self._race.wake_at)
 
     def step(self) -> Association | None:
         """Do all that can be done now. Returns the connection, or raises why there is none."""
         with service.lock:
-            while not (winner := self._race.step()):
-                if (now := time.monotonic()) >= self._deadline:
-                    raise self._timed_out()
-                if not self._race.is_over:
-                    return None
-                if not (self._race.was_held_up and self._reconnect()) and not self._retry(now):
-                    raise self._failure()
-            return self._on_win(winner)
-
-    def recover(self, error: RdmaOSError) -> bool:
-        """After a failed flush: True to `step` again, and False if it is good after all."""
-        winner = self._winner
-        assert winner and winner.rail
-        if winner.rail.heard:  # The peer's application had it, and has been quick to close it.
-            return False
-        self.close()
-        if not isinstance(error, Timeout | DeviceRemoved):
-            error = Unreachable("the listener dropped the handshake", errno.ECONNRESET)
-        log.info("%s failed: %s", winner, error)
-        if not self._reconnect():
-            self._race.causes.append((str(winner), error))
-        return True
-
-    def release(self) -> None:
-        """What `step` gave is the caller's from now on."""
-        self._winner = None
+            while winner := self._winner or self._run_race():
+                is_over = self.has_news() or time.monotonic() >= self._deadline
+                if self._is_confirmed(winner):
+                    self._winner = self._confirmation = None
+                    return winner.association
+                if not is_over:
+                    break
+                self._drop(winner)
+            return None
 
     def close(self) -> None:
-        """End every attempt, but for one that was released."""
         with service.lock:
             self._race.close()
             if self._winner and self._winner.association:
                 self._winner.association.abort()
-            self._winner = None
+            self._winner = self._confirmation = None
 
-    def _on_win(self, attempt: Attempt) -> Association:
+    def _run_race(self) -> Attempt | None:
+        while not (winner := self._race.step()):
+            if (now := time.monotonic()) >= self._deadline:
+                raise self._timed_out()
+            if not self._race.is_over:
+                return None
+            if not (self._race.was_held_up and self._reconnect()) and not self._retry(now):
+                raise self._failure()
+        self._on_win(winner)
+        return winner
+
+    def _on_win(self, attempt: Attempt) -> None:
         association = attempt.association
         assert association
         self._winner = attempt
         slow = time.monotonic() - self._race.began > SLOW_HANDSHAKE
         ending = bool(association.refresh() or attempt.is_ending)
-        # Rails can join only once the listener knows the connection.
-        self.in_doubt = association.framed and (slow or ending or association.rejoins)
         if not is_shortcut(self._config, fabric := attempt.path.fabric):
             note_fallback(
                 fabric, [*self._race.causes, *self._race.passed_over, *self._absent.items()]
@@ -158,11 +149,29 @@ class Connector:
         association.hand_over()
         if attempt.session:
             start_dialing(association, attempt.session, attempt.path)
-        return association
+        # Rails can join only once the listener knows the connection.
+        if association.framed and (slow or ending or association.rejoins):
+            self._confirmation = association.start_flush(self._ring)
+
+    def _is_confirmed(self, winner: Attempt) -> bool:
+        """Whatever else has come from the peer does too: its application may be quick to close."""
+        assert winner.rail
+        flush = self._confirmation
+        return not flush or flush.outcome == OUTCOME_DONE or winner.rail.heard
+
+    def _drop(self, winner: Attempt) -> None:
+        assert winner.association
+        error = winner.association.refresh() or Timeout(f"no answer within {self._timeout:g} s")
+        self.close()
+        if not isinstance(error, Timeout | DeviceRemoved):
+            error = Unreachable("the listener dropped the handshake", errno.ECONNRESET)
+        log.info("%s failed: %s", winner, error)
+        if not self._reconnect():
+            self._race.causes.append((str(winner), error))
 
     def _reconnect(self) -> bool:
         """Start again after the listener has dropped us, and not wait for what made it do so."""
-        if not self._reconnects_left or not self.time_left:
+        if not self._reconnects_left or time.monotonic() >= self._deadline:
             return False
         self._reconnects_left -= 1
         self._race.close()
@@ -238,19 +247,7 @@ def ping(config: EndpointConfig, timeout: float | None = None) -> Connection:
 
 
 def _drive(connector: Connector) -> Connection:
-    try:
-        while True:
-            while (association := connector.step()) is None:
-                connector.bell.wait(connector.has_news, connector.wake_at)
-            connection = Connection(association)
-            try:
-                if connector.in_doubt:
-                    with signals.allowed:
-                        connection.flush(connector.time_left)
-            except RdmaOSError as error:
-                if connector.recover(error):
-                    continue
-            connector.release()
-            return connection
-    finally:
-        connector.close()
+    with closing(connector):
+        while (association := connector.step()) is None:
+            connector.bell.wait(connector.has_news, connector.wake_at)
+        return Connection(association)

@@ -7,7 +7,7 @@ Messenger, waiting included, so a signal handler that breaks into it may use the
 import time
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from rdmacm_core.address import Address
 from rdmacm_core.endpoint.association import Association
@@ -44,6 +44,23 @@ from rdmacm_core.verbs import BufferLike, Capabilities
 from rdmacm_core.verbs.device_memory import DeviceMemory
 
 T = TypeVar("T", bound=BaseTransfer)
+
+
+class Closing(NamedTuple):
+    """A close that has begun. Its block waits for `farewell`, and leaving that ends it."""
+
+    association: Association
+    farewell: Operation
+    linger: float
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if kind:
+            self.association.linger_in_background(self.linger)
+        elif error := self.association.finish_close(self.linger):
+            raise error
 
 
 class BaseConnection(ABC, Generic[T]):
@@ -294,8 +311,8 @@ class BaseConnection(ABC, Generic[T]):
         if not self._first.reads:
             raise Unsupported(f"{self._association} has no READ, which is what a ping is")
 
-    def _begin_close(self, timeout: float | None, abruptly: bool) -> tuple[Operation, float] | None:
-        """The farewell and how long to wait for it, unless there is nothing to wait for."""
+    def _begin_close(self, timeout: float | None, abruptly: bool) -> Closing | None:
+        """None if there is nothing to wait for."""
         deadline_after(timeout)
         self._release_descriptor()
         if not (farewell := self._association.begin_close(abruptly=abruptly)):
@@ -304,7 +321,7 @@ class BaseConnection(ABC, Generic[T]):
         if timeout == 0 or on_library_thread() or self._association.owes_only_a_goodbye:
             self._association.linger_in_background(linger)
             return None
-        return farewell, linger
+        return Closing(self._association, farewell, linger)
 
     def _release_descriptor(self) -> None:
         if not self._association.inherited:
@@ -429,17 +446,9 @@ class Connection(BaseConnection[Transfer]):
 
     @signals.deferring
     def _close(self, timeout: float | None, abruptly: bool) -> None:
-        if not (closing := self._begin_close(timeout, abruptly)):
-            return
-        farewell, linger = closing
-        try:
-            with signals.allowed:
-                farewell.wait(linger)
-        except BaseException:
-            self._association.linger_in_background(linger)
-            raise
-        if error := self._association.finish_close(linger):
-            raise error
+        if closing := self._begin_close(timeout, abruptly):
+            with closing, signals.allowed:
+                closing.farewell.wait(closing.linger)
 
     def _new_transfer(self, claim: Claim, call: str) -> Transfer:
         return Transfer(self._association, claim, call)

@@ -3,6 +3,8 @@
 import copy
 import functools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -95,8 +97,9 @@ class ListenerBase:
         if not self._queue.closed:
             service.call_soon(self._queue.close)
 
-    def _timed_out(self, timeout: float | None) -> Timeout:
-        return Timeout(f"no client came to {self.addresses[0]} within {timeout or 0:g} s")
+    def _check_time(self, deadline: float, timeout: float | None) -> None:
+        if time.monotonic() >= deadline:
+            raise Timeout(f"no client came to {self.addresses[0]} within {timeout or 0:g} s")
 
 
 class RequestBase:
@@ -158,11 +161,21 @@ class RequestBase:
         self._answered = True
         return data
 
-    def _start_accept(self, private_data: BufferLike | None, domain: Domain | None) -> None:
-        queue = self._queue
+    @contextmanager
+    def _accepting(self, private_data: BufferLike | None, domain: Domain | None) -> Iterator[None]:
+        """Accept, and drop the client if an exception leaves the block."""
+        queue, handshake = self._queue, self._handshake
         with service.lock:
             data = queue.private_data if private_data is None else private_data
-            queue.accept(self._handshake, self._answer("accept", data), domain or queue.domain)
+            queue.accept(handshake, self._answer("accept", data), domain or queue.domain)
+        try:
+            yield
+        except BaseException:
+            with service.lock:
+                handshake.refuse("the server gave up")
+                if handshake.winner:
+                    handshake.winner.abort()
+            raise
 
     def _is_finished(self) -> bool:
         return self._handshake.finished
@@ -176,12 +189,6 @@ class RequestBase:
                 raise copy.copy(handshake.error or late)
             handshake.winner.hand_over()
             return handshake.winner
-
-    def _give_up(self) -> None:
-        with service.lock:
-            self._handshake.refuse("the server gave up")
-            if self._handshake.winner:
-                self._handshake.winner.abort()
 
 
 class Request(RequestBase):
@@ -201,13 +208,9 @@ class Request(RequestBase):
         the `handshake_timeout` setting, and `ConnectionClosed` if the client has left.
         """
         deadline = deadline_after(timeout)
-        self._start_accept(private_data, domain)
-        try:
+        with self._accepting(private_data, domain):
             self._queue.bell.wait(self._is_finished, deadline)
             return Connection(self._finish_accept(timeout))
-        except BaseException:
-            self._give_up()
-            raise
 
 
 class Listener(ListenerBase):
@@ -221,9 +224,8 @@ class Listener(ListenerBase):
         """
         queue, deadline = self._queue, deadline_after(timeout)
         while (association := queue.next_connection()) is None:
+            self._check_time(deadline, timeout)
             queue.bell.wait(queue.has_connection, deadline)
-            if not queue.has_connection() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
         return Connection(association)
 
     @signals.deferring
@@ -231,9 +233,8 @@ class Listener(ListenerBase):
         """Return the next client, to look at before you answer it. It raises as `accept` does."""
         queue, deadline = self._queue, deadline_after(timeout)
         while (handshake := queue.next_request()) is None:
+            self._check_time(deadline, timeout)
             queue.bell.wait(queue.has_request, deadline)
-            if not queue.has_request() and time.monotonic() >= deadline:
-                raise self._timed_out(timeout)
         return Request(queue, handshake)
 
     def __enter__(self) -> Self:

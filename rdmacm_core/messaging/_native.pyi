@@ -44,6 +44,7 @@ OPERATION_PROBE: int
 OPERATION_CLOSE: int
 OPERATION_CLOSE_ABRUPTLY: int
 NOTICE_ENDED: int
+NOTICE_DONE: int
 NOTICE_WANTS_WINDOWS: int
 NOTICE_WANTS_STAGING: int
 NOTICE_NEEDS_STAGING: int
@@ -93,6 +94,7 @@ class Operation:
         """Have the poller report its next news. False if it has news already."""
 
     def result(self) -> Any: ...
+    def notice_when_done(self) -> None: ...
     def enlist(self) -> None:
         """Have `next_finished` give a transfer that nobody is about to wait for."""
 

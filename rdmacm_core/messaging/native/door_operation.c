@@ -270,6 +270,14 @@ static PyObject *method_watch(Operation *self, PyObject *arguments)
     return as_bool(!result);
 }
 
+static PyObject *method_notice_when_done(Operation *self, PyObject *Py_UNUSED(nothing))
+{
+    if (!is_open(self))
+        return NULL;
+    WITHOUT_GIL(driver_notice_when_done(self->messenger->driver, self->operation));
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_enlist(Operation *self, PyObject *Py_UNUSED(nothing))
 {
     if (!is_open(self))
@@ -308,6 +316,7 @@ static PyMethodDef methods[] = {
     METHOD("give_back", method_give_back, METH_NOARGS),
     METHOD("result", operation_result, METH_NOARGS),
     METHOD("watch", method_watch, METH_VARARGS),
+    METHOD("notice_when_done", method_notice_when_done, METH_NOARGS),
     METHOD("enlist", method_enlist, METH_NOARGS),
     METHOD("unlist", method_unlist, METH_NOARGS),
     METHOD("close", operation_close, METH_NOARGS),

@@ -98,6 +98,8 @@ static void on_news(struct host *host, struct operation *operation)
             wake(driver, waiter);
     watch_remove(&driver->watch, operation, true);
     readiness_note_news(&driver->readiness, operation);
+    if (operation->noticed && driver->serial)
+        progress->notify(driver->serial, NOTICE_DONE, 0);
 }
 
 static void on_notice(struct host *host, void *context, enum notice notice, uint64_t size)
@@ -485,6 +487,13 @@ enum outcome driver_send_copy(struct driver *driver, struct buffers *message, si
     driver->readiness.send_refused = outcome == OUTCOME_WOULD_BLOCK;
     driver_leave(driver);
     return outcome;
+}
+
+void driver_notice_when_done(struct driver *driver, struct operation *operation)
+{
+    driver_enter(driver);
+    operation->noticed = true;
+    depart(driver, false);
 }
 
 void driver_enlist(struct driver *driver, struct operation *transfer)

@@ -71,6 +71,9 @@ uint64_t driver_next_finished(struct driver *driver);
 void driver_enlist(struct driver *driver, struct operation *transfer);
 void driver_unlist(struct driver *driver, struct operation *transfer);
 
+/* Have NOTICE_DONE sent when the operation is done, unless it already is. */
+void driver_notice_when_done(struct driver *driver, struct operation *operation);
+
 /* Have the poller report token when the operation next has news, and meanwhile drive us. 1 means
  * that it has news already. */
 int driver_watch(struct driver *driver, struct operation *operation, struct poller *poller,

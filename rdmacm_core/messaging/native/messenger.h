@@ -92,6 +92,7 @@ enum operation_kind {
 /* What the Messenger asks of its host. It goes on with whatever else it can meanwhile. */
 enum notice {
     NOTICE_ENDED,
+    NOTICE_DONE,        /* from the driver alone, for an operation that nobody waits on */
     NOTICE_WANTS_REST,  /* call messenger_rest now and then, until it returns true */
     NOTICE_WANTS_WATCH, /* look for rails that fall silent, until messenger_unwatch returns true */
     /* The rest are about one rail. */
@@ -133,7 +134,7 @@ struct operation {
     enum outcome verdict; /* what it will come to, once the adapter has let go */
     bool detached;        /* nobody holds it, so it is freed when it is done */
     bool elastic;         /* a receive that takes a message of any size */
-    bool listed;          /* this and the token are the host's own */
+    bool listed, noticed; /* these and the token are the host's own */
     uint64_t token;
     uint64_t serial, last_request, covers;
     uint32_t requests; /* that are posted, and use its buffers */
