@@ -67,12 +67,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         context.name_queue(native.cq, self)
 
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
-        return self._take(max_entries, timeout is None or timeout > 0, timeout)
-
-    def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
-        return self._take(max_entries, True, 0)
-
-    def _take(self, most: int, spin: bool, timeout: float | None) -> list[Completion]:
+        most, spin = max_entries, timeout is None or timeout > 0
         if not 0 < most <= _BATCH:
             if most <= 0:
                 raise InvalidArgument(f"max_entries must be at least 1, not {most}")
@@ -85,7 +80,7 @@ class KernelCompletionQueue(Owner, CompletionQueue):
         count = _poll(self._native, out, most, spin)
         if count < 0:
             raise self._failure(count)
-        if not count and spin and timeout != 0:
+        if not count and spin:
             count = self._sleep(out, most, timeout)
         found = []
         for wr_id, status, opcode, size, imm, qp_num, src, flags, pkey, slid, sl in WC.iter_unpack(
@@ -99,10 +94,9 @@ class KernelCompletionQueue(Owner, CompletionQueue):
             found.append(_new(Completion, (
                 wr_id, _STATUSES[0], _OPCODES[opcode], size, qp_num,
                 ntohl(imm) if flags & _WITH_IMM else None, src, slid, sl, pkey, flags & _GRH != 0,
+                imm if flags & self._invalidated else None,
             )))
             # fmt: on
-            if flags & self._invalidated:
-                found[-1] = found[-1].with_invalidated_rkey(imm)
         _spare_batches.append(batch)
         return found
 

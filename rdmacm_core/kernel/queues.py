@@ -244,11 +244,13 @@ class KernelQueuePair(_Receiver, QueuePair):
     def post_send(self, *requests: SendRequest) -> None:
         words: list[int] = []
         for request in requests:
-            opcode, sges, wr_id, signaled, target, key, imm, operand, swap, to, fence = request
+            opcode, sges, wr_id, signaled, target, key, imm, operand, swap, to, fence, wakes = (
+                request
+            )
             if self._datagrams:
                 target, key, operand = self._destination(to)
             flags = (_SIGNALED if signaled else 0) | (_FENCE if fence else 0)
-            if type(request) is not SendRequest and getattr(request, "solicited", False):
+            if wakes:
                 flags |= _SOLICITED
             words += opcode, flags, wr_id, imm, target, key, operand, swap, len(sges)
             for address, length, lkey in sges:

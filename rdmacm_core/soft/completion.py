@@ -12,7 +12,6 @@ from rdmacm_core.verbs import Completion, CompletionQueue, WcOpcode, WcStatus
 
 _WC = struct.Struct("=Q7IHBB")  # struct soft_wc
 _BATCH = 64
-_BRIEFLY = 1e-9
 _WITH_INV = 8
 _STATUSES = list(WcStatus)
 _OPCODES = {opcode.value: opcode for opcode in WcOpcode}
@@ -42,9 +41,6 @@ class SoftCompletionQueue(CompletionQueue):
         self._solicited_events = solicited_events
         self.native = created(lib.soft_cq_create(), "completion queue")
 
-    def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
-        return self.poll(max_entries, _BRIEFLY)
-
     def poll(self, max_entries: int = 64, timeout: float | None = 0) -> list[Completion]:
         if max_entries <= 0:
             raise InvalidArgument(f"max_entries must be at least 1, not {max_entries}")
@@ -66,10 +62,9 @@ class SoftCompletionQueue(CompletionQueue):
                 found.append(_new(Completion, (
                     wr_id, _STATUSES[status], _OPCODES[opcode], size, qp_num,
                     imm if flags & 2 else None, src, slid, sl, pkey, flags & 1 == 1,
+                    imm if flags & _WITH_INV else None,
                 )))
                 # fmt: on
-                if flags & _WITH_INV:
-                    found[-1] = found[-1].with_invalidated_rkey(imm)
         except BaseException:
             lib.soft_cq_give_back(self.native, out)  # Ctrl-C must lose no completion.
             raise
@@ -82,7 +77,7 @@ class SoftCompletionQueue(CompletionQueue):
         """A poll has found nothing: raise its error, or sleep for as long as `timeout` allows."""
         if result:
             raise failure(result, "completion queue")
-        if timeout is not None and timeout <= _BRIEFLY:
+        if timeout is not None and timeout <= 0:
             return 0
         remaining = _LONGEST_SLEEP if timeout is None else timeout
         deadline = time.monotonic() + remaining

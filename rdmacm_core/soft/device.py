@@ -15,7 +15,6 @@ from rdmacm_core.verbs import (
     MemoryWindow,
     ProtectionDomain,
 )
-from rdmacm_core.verbs.buffers import address_of
 
 
 class SoftRegion(MemoryRegion):
@@ -30,15 +29,6 @@ class SoftRegion(MemoryRegion):
         # A list, so that of two threads that close at once only one can take it.
         self._registration.append(pd.native)
         pd._regions.add(self)
-
-    def move(self, view: memoryview, *, written_only: bool = False) -> None:
-        if len(view) > self.length or view.readonly:
-            raise InvalidArgument(f"a region moves to at most {self.length} writable bytes")
-        if not self._registration or lib.soft_pd_move(
-            self._pd.native, self.lkey, address_of(view), len(view), written_only
-        ):
-            raise InvalidState("the region is closed, or was inherited through fork")
-        self.view, self.length = view, len(view)
 
     def close(self, revoke: Any = lib.soft_pd_revoke) -> None:
         try:

@@ -30,7 +30,6 @@ from rdmacm_core.verbs import (
     RecvRequest,
     SendRequest,
     Sge,
-    SolicitedRequest,
 )
 from rdmacm_core.verbs.opcodes import allowed_opcodes, refusal
 
@@ -139,7 +138,20 @@ class SoftQueuePair(QueuePair):
             raise failure(result, "send queue")
 
     def _pack(self, request: SendRequest) -> bytes:
-        opcode, sges, wr_id, signaled, address, rkey, imm, compare_add, swap, to, fence = request
+        (
+            opcode,
+            sges,
+            wr_id,
+            signaled,
+            address,
+            rkey,
+            imm,
+            compare_add,
+            swap,
+            to,
+            fence,
+            solicited,
+        ) = request
         if opcode not in self._opcodes:
             raise self._refusal(opcode)
         length, scatter = pack_scatter(sges)
@@ -156,7 +168,7 @@ class SoftQueuePair(QueuePair):
                 raise InvalidArgument("a datagram needs a destination with an open address handle")
             qp_num, qkey, way = to.qp_num, to.qkey, to.ah.packed
         flags = (_SIGNALED if signaled else 0) | (_FENCE if fence else 0)
-        if isinstance(request, SolicitedRequest):
+        if solicited:
             self._capabilities.require("solicited_events", self.pd.device.name)
             flags |= _SOLICITED
         fields = opcode, flags, rkey, imm, qp_num, qkey, length, len(sges), way

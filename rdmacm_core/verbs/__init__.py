@@ -11,7 +11,7 @@ from rdmacm_core.verbs.interfaces import (
     QueuePair,
 )
 from rdmacm_core.verbs.queues import AddressHandle, CompletionQueue, SharedReceiveQueue
-from rdmacm_core.verbs.requests import Destination, QpInit, SendRequest, SolicitedRequest
+from rdmacm_core.verbs.requests import Destination, QpInit, SendRequest
 from rdmacm_core.verbs.values import (
     GRH_SIZE,
     Access,
@@ -56,7 +56,6 @@ __all__ = [
     "SendRequest",
     "Sge",
     "SharedReceiveQueue",
-    "SolicitedRequest",
     "WcOpcode",
     "WcStatus",
     "as_bytes",

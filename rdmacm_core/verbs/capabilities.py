@@ -53,7 +53,7 @@ class Capabilities:
     pins_memory: bool = False
     """Regions count against the locked-memory limit."""
     movable_regions: bool = False
-    """`MemoryRegion.move` works."""
+    """A Messenger can move a region to other memory under its keys, and so take a buffer back."""
 
     max_connect_data: int = 255
     """The most bytes of private data in a request."""
@@ -83,7 +83,7 @@ class Capabilities:
     windows_enforce_bounds: bool = True
     """False where a window's key opens the whole of its region."""
     solicited_events: bool = False
-    """`SolicitedRequest` and `CompletionQueue.arm_solicited` work."""
+    """`SendRequest.solicited` and `CompletionQueue.arm_solicited` work."""
     async_events: bool = False
     """`Device.open_events` works, and so does `arm_limit` on a shared receive queue."""
     unreliable_connections: bool = False

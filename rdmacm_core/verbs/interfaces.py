@@ -75,15 +75,6 @@ class MemoryRegion(Closeable):
         start, length = byte_range(index, self.length)
         return Sge(self.address + start, length, self.lkey)
 
-    def move(self, view: memoryview, *, written_only: bool = False) -> None:
-        """Copy the contents to `view` and let it back the region, under the same address and keys.
-
-        Transfers under way carry on there, and the old buffer is free when this returns. A shorter
-        `view` cuts the region short. With `written_only`, it need copy only what peers' WRITEs put
-        there.
-        """
-        raise Unsupported("this device cannot move a region")
-
     def close(self) -> None:
         self.view = _NOTHING
 

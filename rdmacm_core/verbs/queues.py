@@ -39,10 +39,6 @@ class CompletionQueue(Closeable):
         The list is empty after the timeout, or if `wake` or `close` ended the wait.
         """
 
-    def poll_briefly(self, max_entries: int = 64) -> list[Completion]:
-        """Poll for some microseconds, where that has paid lately. It never sleeps."""
-        return self.poll(max_entries)
-
     @abstractmethod
     def wake(self) -> None:
         """End the waiting `poll`, or else the next one that would wait."""
@@ -59,7 +55,7 @@ class CompletionQueue(Closeable):
         """
 
     def arm_solicited(self) -> None:
-        """Like `arm`, but wait for a failure or for the receive of a `SolicitedRequest`.
+        """Like `arm`, but wait for a failure or for the receive of a `solicited` request.
 
         Completions that are already there need not count, so poll once after arming. Raises
         `Unsupported` without the capability `solicited_events`.

@@ -63,21 +63,6 @@ class SendRequest(NamedTuple):
     """Where a datagram goes."""
     fence: bool = False
     """Start only when earlier READs and atomics have completed."""
-
-    @property
-    def solicited(self) -> bool:
-        """Whether this is a `SolicitedRequest`."""
-        return False
-
-
-class SolicitedRequest(SendRequest):
-    """A SEND, or a WRITE with immediate data, that wakes a peer who called `arm_solicited`.
-
-    It has the fields of `SendRequest`, and needs the capability `solicited_events`.
-    """
-
-    __slots__ = ()
-
-    @property
-    def solicited(self) -> bool:
-        return True
+    solicited: bool = False
+    """A SEND, or a WRITE with immediate data, wakes a peer who called `arm_solicited`. It needs the
+    capability `solicited_events`."""

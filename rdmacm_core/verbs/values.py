@@ -221,7 +221,7 @@ class Completion(NamedTuple):
     imm_data: int | None = None
     """The immediate data that came with a receive, or None."""
     src_qp: int = 0
-    """Datagram receives only, like the fields after it."""
+    """Datagram receives only, like the four fields after it."""
     slid: int = 0
     """The sender's LID."""
     sl: int = 0
@@ -230,23 +230,5 @@ class Completion(NamedTuple):
     """The entry of our P_Key table that it matched."""
     has_grh: bool = False
     """Whether the first `GRH_SIZE` bytes of the receive hold a routing header."""
-
-    @property
-    def invalidated_rkey(self) -> int | None:
-        """The key that a received SEND_WITH_INV has invalidated, or None."""
-        return None
-
-    def with_invalidated_rkey(self, rkey: int) -> "Completion":
-        """Return a copy whose `invalidated_rkey` is `rkey`. Backends call it."""
-        copy = _Invalidation(*self)
-        copy.rkey = rkey
-        return copy
-
-
-class _Invalidation(Completion):
-    # Programs unpack completions, so the key cannot be one more item of the tuple.
-    rkey: int | None = None
-
-    @property
-    def invalidated_rkey(self) -> int | None:
-        return self.rkey
+    invalidated_rkey: int | None = None
+    """The key that a received SEND_WITH_INV has invalidated, or None."""

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rdmacm_core import EventType
-from rdmacm_core.verbs import Access, Opcode, RecvRequest, SendRequest, SolicitedRequest
+from rdmacm_core.verbs import Access, Opcode, RecvRequest, SendRequest
 from tests.iwarp import wire
 
 
@@ -18,19 +18,19 @@ def accepted(bench):
 
 
 @pytest.mark.parametrize(
-    ("kind", "opcode", "on_the_wire", "stag"),
+    ("solicited", "opcode", "on_the_wire", "stag"),
     [
-        (SendRequest, Opcode.SEND, wire.SEND, 0),
-        (SendRequest, Opcode.SEND_WITH_INV, wire.SEND_INVALIDATE, 0xABCDEF01),
-        (SolicitedRequest, Opcode.SEND, wire.SEND_SOLICITED, 0),
-        (SolicitedRequest, Opcode.SEND_WITH_INV, wire.SEND_SOLICITED_INVALIDATE, 0xABCDEF01),
+        (False, Opcode.SEND, wire.SEND, 0),
+        (False, Opcode.SEND_WITH_INV, wire.SEND_INVALIDATE, 0xABCDEF01),
+        (True, Opcode.SEND, wire.SEND_SOLICITED, 0),
+        (True, Opcode.SEND_WITH_INV, wire.SEND_SOLICITED_INVALIDATE, 0xABCDEF01),
     ],
 )
-def test_each_kind_of_send_has_its_opcode(bench, kind, opcode, on_the_wire, stag):
+def test_each_kind_of_send_has_its_opcode(bench, solicited, opcode, on_the_wire, stag):
     peer, cm_id = accepted(bench)
     peer.send(wire.tagged(wire.WRITE, 0, 0))
     source = cm_id.pd.register(b"hello", Access.NONE)
-    cm_id.qp.post_send(kind(opcode, [source[:]], rkey=0xABCDEF01))
+    cm_id.qp.post_send(SendRequest(opcode, [source[:]], rkey=0xABCDEF01, solicited=solicited))
     assert peer.read_fpdu() == wire.untagged(on_the_wire, 0, 1, b"hello", stag=stag)
 
 

@@ -11,7 +11,7 @@ import time
 
 import rdmacm_core as rdma
 from rdmacm_core.testing.processes import eventually
-from rdmacm_core.verbs import Access, Opcode, QpState, SendRequest, SolicitedRequest, WcStatus
+from rdmacm_core.verbs import Access, Opcode, QpState, SendRequest, WcStatus
 
 PATIENCE = 120
 SIZE = 10_000
@@ -102,7 +102,7 @@ def borrow(cm_id, address):
     qp.send_inline(b"2")
     completed(cm_id.recv_cq)
     opcode = Opcode.SEND_WITH_INV if is_window else Opcode.SEND
-    qp.post_send(SolicitedRequest(opcode, [local[:1]], rkey=rkey))
+    qp.post_send(SendRequest(opcode, [local[:1]], rkey=rkey, solicited=True))
     completed(cm_id.send_cq)
 
     completed(cm_id.recv_cq)

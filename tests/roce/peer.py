@@ -27,7 +27,6 @@ from rdmacm_core.verbs import (
     QpType,
     RecvRequest,
     SendRequest,
-    SolicitedRequest,
     WcOpcode,
     WcStatus,
 )
@@ -254,7 +253,7 @@ def drive_solicited(peer, port):
     client.connect(timeout=PATIENCE)
     client.qp.send_inline(b"plain")
     completed(client.recv_cq)
-    client.qp.post_send(SolicitedRequest(Opcode.SEND, [peer.region(client, 3000)[:]]))
+    client.qp.post_send(SendRequest(Opcode.SEND, [peer.region(client, 3000)[:]], solicited=True))
     completed(client.send_cq)
 
 

@@ -14,7 +14,6 @@ from rdmacm_core.verbs import (
     Opcode,
     SendRequest,
     SharedReceiveQueue,
-    SolicitedRequest,
 )
 
 
@@ -57,7 +56,9 @@ class NotificationChecks:
             client.send(b"x")
             assert rig.eventually(lambda: landing.view[0])  # noqa: B023
             assert not _readable(descriptor, rig.quiet), "an unsolicited message woke the queue"
-            client.qp.post_send(SolicitedRequest(Opcode.SEND, [client.region(b"wake")[:]]))
+            client.qp.post_send(
+                SendRequest(Opcode.SEND, [client.region(b"wake")[:]], solicited=True)
+            )
             assert _readable(descriptor, rig.patience), "a solicited message left the queue asleep"
             assert [each.byte_len for each in server.successes(2)] == [1, 4]
 

@@ -192,25 +192,3 @@ class ProtectionChecks:
         client.qp.post_send(SendRequest(Opcode.SEND, [source[:]]))
         server.successes()
         assert same(landing.view, b"constant")
-
-    @needs("movable_regions", "write")
-    def test_moved_region_keeps_its_key_and_frees_its_old_buffer(self, rig: Rig) -> None:
-        client, server = rig.pair()
-        old, new = bytearray(b"old....."), bytearray(8)
-        target = rig.own(server.pd.register(old, READ_WRITE))
-        request = rdma(Opcode.WRITE, [client.region(b"new")[:]], target, 5, signaled=False)
-        target.move(memoryview(new))
-        client.qp.post_send(request)
-        client.deliver(server)
-        assert same(old, b"old.....") and same(new, b"old..new")
-        old.clear()
-
-    @needs("movable_regions", "write")
-    def test_region_moved_to_a_shorter_buffer_keeps_what_was_written(self, rig: Rig) -> None:
-        client, server = rig.pair()
-        target, new = rig.own(server.pd.register(bytearray(8), READ_WRITE)), bytearray(4)
-        request = rdma(Opcode.WRITE, [client.region(b"abcde")[:]], target, 1, signaled=False)
-        client.qp.post_send(request)
-        client.deliver(server)
-        target.move(memoryview(new), written_only=True)
-        assert same(new, b"\0abc") and len(target) == 4
