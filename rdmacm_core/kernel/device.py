@@ -56,7 +56,6 @@ def capabilities_of(most: Capabilities, attr: Any, port_attr: Any) -> Capabiliti
         ece=most.ece and bool(libs.cm.rdma_set_local_ece),
         send_with_invalidate=most.send_with_invalidate and provider.send_with_invalidate,
         memory_windows=most.memory_windows and windows,
-        windows_enforce_bounds=provider.windows_enforce_bounds,
         solicited_events=most.solicited_events and provider.solicited_events,
         unreliable_connections=most.unreliable_connections and provider.unreliable_connections,
         reports_read_depths=provider.reports_read_depths,

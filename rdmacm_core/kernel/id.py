@@ -481,6 +481,8 @@ class KernelId(TransportId):
             if self._iwarp:
                 self._flush()  # After some errors siw leaves the QP as it was.
             detail = "the peer did not answer the disconnect" if event.status else ""
+            if event.status == -errno.ECONNRESET:
+                detail = "the peer reset the connection"
             self.owner.report(type, event.status, detail=detail)
         elif type in (EventType.ADDR_CHANGE, EventType.TIMEWAIT_EXIT):
             self.owner.report(type, event.status)

@@ -20,7 +20,6 @@ class Provider:
     unreliable_connections: bool = False
     send_with_invalidate: bool = False
     memory_windows: bool = False
-    windows_enforce_bounds: bool = True
     invalidated_flag: int = 0
     """A second flag for IBV_WC_WITH_INV: rxe passes on the kernel's own, which differs."""
     solicited_events: bool = True
@@ -61,9 +60,6 @@ _ERDMA = Provider(
     device_memory=False,
     reports_read_depths=False,
 )
-_RXE = replace(
-    _MLX, emulated=True, device_memory=False, invalidated_flag=4, windows_enforce_bounds=False
-)
 _SIW = Provider(
     emulated=True,
     max_inline=64,
@@ -86,7 +82,7 @@ _BY_VENDOR = {
     0x001077: Provider(max_inline=220),  # qedr
     0x0019E5: Provider(max_inline=220),  # hns
     0x001414: Provider(datagrams=False, solicited_events=False),  # mana
-    0xFFFFFF: _RXE,
+    0xFFFFFF: replace(_MLX, emulated=True, device_memory=False, invalidated_flag=4),  # rxe
     0x626D74: _SIW,
 }
 

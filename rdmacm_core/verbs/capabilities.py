@@ -80,8 +80,6 @@ class Capabilities:
     """`Opcode.SEND_WITH_INV` may be posted."""
     memory_windows: bool = False
     """Windows of type 2, whose keys `Opcode.LOCAL_INV` and a peer's SEND_WITH_INV invalidate."""
-    windows_enforce_bounds: bool = True
-    """False where a window's key opens the whole of its region."""
     solicited_events: bool = False
     """`SendRequest.solicited` and `CompletionQueue.arm_solicited` work."""
     async_events: bool = False

@@ -16,8 +16,7 @@ from contextlib import closing
 
 from rdmacm_core.errors import InvalidArgument, Unsupported
 from rdmacm_core.verbs.async_events import AsyncEvent, AsyncEventQueue
-from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes
-from rdmacm_core.verbs.buffers import byte_range as byte_range
+from rdmacm_core.verbs.buffers import BufferLike, address_of, as_bytes, byte_range
 from rdmacm_core.verbs.capabilities import Capabilities
 from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
 from rdmacm_core.verbs.queues import (
@@ -281,13 +280,6 @@ class ProtectionDomain(Closeable):
         if not hasattr(buffer, "__dlpack__"):
             self.device.capabilities.require("device_memory", self.device.name)
         return self.device.capabilities.device_memory
-
-    _takes_from_gpu = takes_from_gpu
-
-    def _register_memory(
-        self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool
-    ) -> MemoryRegion:
-        return self.register_memory(memory, access, sink=sink)
 
     def register_memory(
         self, memory: memoryview | DeviceMemory, access: Access, *, sink: bool = False

@@ -111,6 +111,8 @@ class PromiseChecks:
         assert any(waits_cheaply() for _ in range(5)), "something spins while nothing happens"
 
     def test_no_thread_or_descriptor_outlives_its_last_user(self, rig: Rig) -> None:
+        if rig.rails == "two_rails":  # librdmacm keeps two descriptors for each device it has used.
+            rig.bound(rig.second_url).id.close()
         eventually(
             lambda: not any(t.name.startswith("rdmacm") for t in threading.enumerate()),
             10 * rig.quiet,
