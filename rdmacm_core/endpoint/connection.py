@@ -35,6 +35,7 @@ from rdmacm_core.messaging._native import (
     PATIENCE_NONE,
     Failure,
     Operation,
+    is_plain,
 )
 from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
@@ -296,6 +297,8 @@ class BaseConnection(ABC, Generic[T]):
         self, buffers: Buffers, timeout: float | None, *, writable: bool
     ) -> tuple[Any, bool]:
         """The buffers as the Messenger takes them, and whether it may show any to an adapter."""
+        if is_plain(buffers, writable):
+            return buffers, False
         association = self._association
         lend = association.lends and timeout != 0 and not association.cause
         return association.reach.parts(buffers, writable=writable, lend=lend)

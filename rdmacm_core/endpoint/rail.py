@@ -230,11 +230,16 @@ class Rail:
     def release(self, cause: RdmaOSError) -> None:
         """For the owner, once the Messenger uses the rail no more: let go of everything."""
         self.retransmits()
+        was_up, capabilities = self.up, self.device.capabilities
         self.ended, self.up, self._lost = cause, False, None
         if self._keepalive:
             self._keepalive.stop()
             self._keepalive = None
         self.queues.stop()
+        if was_up and capabilities.pins_memory and not capabilities.acknowledged:
+            # On iWARP our CLOSE completes before it has left, and closing the id resets TCP.
+            with suppress(OSError):
+                self._cm_id.disconnect()
         self._cm_id.close()
         self.queues.close()
         del self._owner

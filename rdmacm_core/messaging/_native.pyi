@@ -68,6 +68,9 @@ _Target = tuple[int, int, int]
 class Failure(Exception):
     """Its arguments are an OUTCOME or a FAILURE, and the size, row or pair that it concerns."""
 
+def is_plain(buffer: object, writable: bool, /) -> bool:
+    """Whether an operation can take it as it is. If not, `as_bytes` converts it or says why."""
+
 def use_progress(table: int, /) -> None: ...
 
 @final

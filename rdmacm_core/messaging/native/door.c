@@ -129,6 +129,23 @@ static PyObject *use_progress(PyObject *Py_UNUSED(module), PyObject *address)
     Py_RETURN_NONE;
 }
 
+static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
+    Py_buffer view;
+
+    if (count != 2 || !PyObject_CheckBuffer(arguments[0]))
+        Py_RETURN_FALSE;
+    if (PyObject_GetBuffer(arguments[0], &view,
+                           flags | (arguments[1] == Py_True) * PyBUF_WRITABLE)) {
+        PyErr_Clear();
+        Py_RETURN_FALSE;
+    }
+    bool has_objects = view.format && strchr(view.format, 'O');
+    PyBuffer_Release(&view);
+    return PyBool_FromLong(!has_objects);
+}
+
 #define CONSTANT(name) {#name, name}
 
 static const struct {
@@ -204,7 +221,9 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    static PyMethodDef functions[] = {METHOD("use_progress", use_progress, METH_O), {0}};
+    static PyMethodDef functions[] = {METHOD("use_progress", use_progress, METH_O),
+                                      METHOD("is_plain", is_plain, METH_FASTCALL),
+                                      {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
