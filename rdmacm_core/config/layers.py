@@ -17,6 +17,7 @@ from rdmacm_core.transport.settings import (
     as_config_error,
     as_table,
     mistake,
+    names_in,
     tidy_key,
     unique,
 )
@@ -67,7 +68,7 @@ def read_layer(model: type[Settings], settings: Any) -> dict[str, Any]:
         addresses, query = parse_targets(layer["address"])
     except ConfigError as error:
         raise mistake("address", layer["address"], str(error)) from None
-    from_query = _flatten(query, model._names())
+    from_query = _flatten(query, names_in(model))
     if "address" in from_query:
         raise mistake("address", layer["address"], "cannot be set in a URL's query")
     layer = from_query | layer | {"address": addresses}
@@ -90,7 +91,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(model: type[Settings], settings: Any) -> dict[str, Any]:
-    return _flatten(as_table(settings).items(), model._names())
+    return _flatten(as_table(settings).items(), names_in(model))
 
 
 def is_blank(value: object) -> bool:

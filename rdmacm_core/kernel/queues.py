@@ -292,7 +292,7 @@ class KernelQueuePair(_Receiver, QueuePair):
             ):
                 self._wait_or_raise(result)
 
-    def _give_to_messenger(self) -> tuple[int, int, int, int, int]:
+    def give_to_messenger(self) -> tuple[int, int, int, int, int]:
         self.init.send_cq.fileno()
         pointers = lib.kernel_verbs_table(), self._native, self._native.sends.cq
         table, qp, cq = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)

@@ -104,7 +104,7 @@ class KernelWindow(Owner, MemoryWindow):
             raise InvalidArgument("the region is from another protection domain")
         if self.handle.closed and not self._closed:
             self._allocate()
-        rkey = self._next_rkey()
+        rkey = self.next_rkey()
         with self.handle as mw, region.handle as mr:
             yield mw, rkey, mr
             mw.rkey = rkey  # The provider names the window by it, and leaves this to us.

@@ -14,7 +14,7 @@ from rdmacm_core.messaging import _native
 from rdmacm_core.messaging.pools import Pools
 from rdmacm_core.runtime.service import Timer, service
 from rdmacm_core.soft import _native as soft
-from rdmacm_core.soft.events import events
+from rdmacm_core.soft.event_relay import events
 
 REST_INTERVAL = 0.5
 """A connection that is idle for this long, or twice that, gives its spare memory back."""

@@ -24,7 +24,7 @@ from rdmacm_core.messaging.pools import (
     reclaim_pools,
 )
 from rdmacm_core.messaging.rings import Rings, needs_rings
-from rdmacm_core.soft.events import events
+from rdmacm_core.soft.event_relay import events
 from rdmacm_core.verbs import Access, ProtectionDomain, QueuePair, WcStatus
 
 _LIMIT_REACHED = errno.ENOMEM, errno.EPERM
@@ -113,7 +113,7 @@ class Queues:
             undo.callback(qp.close)
             serial = events.subscribe(self)
             undo.callback(events.unsubscribe, serial)
-            table = None if needs_rings(qp) else qp._give_to_messenger()
+            table = None if needs_rings(qp) else qp.give_to_messenger()
             self.movable = table is not None and capabilities.movable_regions
             """Whether a call can take any buffer back from the backend at once."""
             self.native = _native.Rail(

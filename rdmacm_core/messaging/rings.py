@@ -13,7 +13,7 @@ _VERBS = "post_send", "send_inline", "post_recv", "post_recv_slots"
 
 def needs_rings(qp: QueuePair) -> bool:
     """Whether a plugin or an injected fault has put Python of its own in the way of posting."""
-    owner = next(kind for kind in type(qp).__mro__ if "_give_to_messenger" in vars(kind))
+    owner = next(kind for kind in type(qp).__mro__ if "give_to_messenger" in vars(kind))
     posts = ((getattr(qp, name), getattr(owner, name)) for name in _VERBS)
     return any(getattr(bound, "__func__", None) is not function for bound, function in posts)
 

@@ -61,10 +61,10 @@ class SoftWindow(MemoryWindow):
         revoke(native, self.rkey)
         self._pd._regions.discard(self)
 
-    def _next_rkey(self) -> int:
+    def next_rkey(self) -> int:
         if not self._registration:
             raise InvalidState("the window is closed")
-        return super()._next_rkey()
+        return super().next_rkey()
 
     __del__ = close
 

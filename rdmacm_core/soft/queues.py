@@ -9,7 +9,7 @@ from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
 from rdmacm_core.soft.completion import SoftCompletionQueue
 from rdmacm_core.soft.device import SoftDomain
-from rdmacm_core.soft.events import events
+from rdmacm_core.soft.event_relay import events
 from rdmacm_core.soft.handles import failure
 from rdmacm_core.soft.receive_queue import SoftSharedReceiveQueue
 from rdmacm_core.soft.requests import REQUEST, check_range, pack_receives, pack_scatter
@@ -122,7 +122,7 @@ class SoftQueuePair(QueuePair):
     def set_error(self) -> None:
         self.set_state(QpState.ERR)
 
-    def _give_to_messenger(self) -> tuple[int, int, int, int, int]:
+    def give_to_messenger(self) -> tuple[int, int, int, int, int]:
         assert isinstance(self.init.send_cq, SoftCompletionQueue)
         lib.soft_qp_cork(self.native, True)
         pointers = lib.soft_verbs_table(), self.native, self.init.send_cq.native, self.pd.native
@@ -188,7 +188,7 @@ class SoftQueuePair(QueuePair):
             raise Unsupported("a datagram queue pair cannot bind a window")
         if not self.pd.holds(region):
             raise InvalidArgument("the region is closed, or from another protection domain")
-        rkey = window._next_rkey()
+        rkey = window.next_rkey()
         fields = _BIND_MW, _SIGNALED if signaled else 0, rkey, region.lkey, 0, 0, 0, 0, b""
         try:
             packed = REQUEST.pack(wr_id, address, length, access, *fields)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rdmacm_core.runtime.service import service
 from rdmacm_core.soft._native import ffi, lib
-from rdmacm_core.soft.events import events
+from rdmacm_core.soft.event_relay import events
 from rdmacm_core.soft.handles import created, failure
 from rdmacm_core.soft.requests import check_range, pack_receives
 from rdmacm_core.verbs import (

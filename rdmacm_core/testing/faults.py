@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rdmacm_core.errors import InvalidState, RdmaOSError
-from rdmacm_core.soft.events import events
+from rdmacm_core.soft.event_relay import events
 from rdmacm_core.transport import (
     Address,
     ConnParam,

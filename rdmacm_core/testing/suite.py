@@ -12,9 +12,9 @@ import pytest
 from rdmacm_core.testing.checks.addresses import AddressChecks
 from rdmacm_core.testing.checks.asynchronous import AsyncioChecks
 from rdmacm_core.testing.checks.background import BackgroundChecks
+from rdmacm_core.testing.checks.channels import EventChecks
 from rdmacm_core.testing.checks.closing import ClosingChecks
 from rdmacm_core.testing.checks.datagrams import DatagramChecks
-from rdmacm_core.testing.checks.events import EventChecks
 from rdmacm_core.testing.checks.handshake import HandshakeChecks
 from rdmacm_core.testing.checks.lifetime import LifetimeChecks
 from rdmacm_core.testing.checks.messages import ConnectingChecks, MessageChecks

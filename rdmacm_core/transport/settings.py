@@ -248,3 +248,8 @@ class TransportSettings(Settings):
                     f"{transport}.{name} works only on the {only} backend, and the {backend} "
                     f"backend was chosen; remove it, or set backend={only}"
                 )
+
+
+def names_in(model: type[Settings]) -> dict[str, str]:
+    """The keys that a model takes, by their tidy forms."""
+    return model._names()

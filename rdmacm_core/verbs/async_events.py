@@ -101,7 +101,8 @@ class AsyncEventQueue:
         if bell >= 0:
             os.close(bell)
 
-    def _put(self, event: AsyncEvent) -> None:
+    def put(self, event: AsyncEvent) -> None:
+        """Add an event, as `Device.report_event` does. A full queue drops its oldest."""
         if self._pid != os.getpid():
             return
         with self._changed:

@@ -91,7 +91,8 @@ class MemoryWindow(Closeable):
     rkey: int
     """The key of the latest bind. Its low 8 bits count the binds."""
 
-    def _next_rkey(self) -> int:
+    def next_rkey(self) -> int:
+        """The key that the next bind gets. It is for backends."""
         return self.rkey & ~0xFF | (self.rkey + 1) & 0xFF
 
 
@@ -201,7 +202,7 @@ class QueuePair(ReceiveQueue):
         """The backend's half of `bind_window`, which also sets `window.rkey`."""
         raise Unsupported("this queue pair cannot bind a window")
 
-    def _give_to_messenger(self) -> tuple[int, int, int, int, int] | None:
+    def give_to_messenger(self) -> tuple[int, int, int, int, int] | None:
         """Let a Messenger post and poll from C, with this QP and its one queue to itself.
 
         Returns the addresses of a `struct verbs` (messaging/native/verbs.h) and of the qp, cq and
@@ -360,7 +361,7 @@ class Device(ABC):
         """Give an event to every open queue. Backends call it, from any thread."""
         for reference in list(vars(self).get("_event_queues", ())):
             if queue := reference():
-                queue._put(event)
+                queue.put(event)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
