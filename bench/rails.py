@@ -8,11 +8,13 @@ It needs root, `tc` and `nft`.
 import argparse
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import rdmacm_core as rdma
@@ -22,6 +24,7 @@ from tests.support.namespaces import running
 URLS = [f"iwarp://{host}:7471" for host in SERVER_HOSTS]
 SIZE = 8 << 20
 PATIENCE = 30
+IDLE_CONNECTIONS, IDLE_SECONDS = 1000, 40  # Longer than `keepalive`, so that each rail is probed.
 SPIN = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
 
 
@@ -161,6 +164,25 @@ def measure(seconds: float, megabits: int) -> dict[str, float]:
         return results
 
 
+def idle_cost() -> float:
+    """The share of a core that one end of many idle connections takes. Both ends are in here."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    urls = ["iwarp://127.0.0.1:0", "iwarp://127.0.0.2:0"]
+    with rdma.listen(address=urls, rails=2) as listener, ThreadPoolExecutor(1) as pool:
+        ends = []
+        for _ in range(IDLE_CONNECTIONS):
+            accepted = pool.submit(listener.accept, PATIENCE)
+            ends += rdma.connect(address=listener.addresses, rails=2), accepted.result()
+        time.sleep(2)
+        assert all(sum(rail.up for rail in conn.rails) == 2 for conn in ends)
+        began = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        cost = (time.process_time() - began) / IDLE_SECONDS / 2
+        for conn in ends:
+            conn.close()
+    return cost
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a measurement")
@@ -173,6 +195,7 @@ def main() -> None:
     if subprocess.run(["unshare", "--net", "true"]).returncode:
         return print("Rails are not measured, since network namespaces need root.")
     results = measure(options.seconds, options.megabits)
+    results[f"{IDLE_CONNECTIONS:,} idle connections on two rails, % of a core"] = 100 * idle_cost()
     if options.json:
         return print(json.dumps(results, indent=2))
     print("| Rails | |", "|---|---|", sep="\n")

@@ -302,7 +302,7 @@ class Association:
     def finish_close(self, linger: float) -> RdmaOSError | None:
         """End it, and return an error if a live peer may lack what was sent or written."""
         with service.lock:
-            timed_out = self.messenger.status().state != _native.MESSENGER_ENDED
+            timed_out = not self.native.has_ended()
             self.end(_CLOSED_HERE)
             self._reported = True
         if not self.messenger.status().in_doubt or (self._is_foreign_goodbye() and not timed_out):
@@ -345,7 +345,7 @@ class Association:
 
     def refresh(self) -> RdmaOSError | None:
         """End if the Messenger has ended. Returns `cause`."""
-        if not self.ended and self.messenger.status().state == _native.MESSENGER_ENDED:
+        if not self.ended and self.native.has_ended():
             self.end(None)
         return self.cause
 

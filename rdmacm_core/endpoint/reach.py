@@ -41,7 +41,9 @@ class Reach:
             return
         self.pds = [*self.pds, pd]
         for sink, used in (True, self._sinks), (False, self._sources):
-            for registration in used.copy():
+            with self.registrar.lock:
+                registrations = list(used) if used else []
+            for registration in registrations:
                 try_pin(partial(registration.pin, sink=sink), pd)
 
     def serve(self, messenger: Messenger, pd: Pd) -> None:
@@ -58,7 +60,8 @@ class Reach:
         pds = None
         while pds is not self.pds:  # A rail may join meanwhile.
             on_each(pds := self.pds, partial(registration.pin, sink=sink))
-            used.add(registration)
+            with self.registrar.lock:
+                used.add(registration)
 
     def parts(self, buffers: Buffers, *, writable: bool, lend: bool) -> tuple[Any, bool]:
         """A message's buffers as a Messenger takes them, and whether any comes with its keys."""

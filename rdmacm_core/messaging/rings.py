@@ -1,5 +1,6 @@
 """Python's end of the rings, through which a Messenger reaches a backend that C cannot call."""
 
+import functools
 import struct
 
 from rdmacm_core.errors import RdmaOSError
@@ -13,9 +14,16 @@ _VERBS = "post_send", "send_inline", "post_recv", "post_recv_slots"
 
 def needs_rings(qp: QueuePair) -> bool:
     """Whether a plugin or an injected fault has put Python of its own in the way of posting."""
-    owner = next(kind for kind in type(qp).__mro__ if "give_to_messenger" in vars(kind))
-    posts = ((getattr(qp, name), getattr(owner, name)) for name in _VERBS)
-    return any(getattr(bound, "__func__", None) is not function for bound, function in posts)
+    owner = _giver_of(type(qp))
+    for name in _VERBS:
+        if getattr(getattr(qp, name), "__func__", None) is not getattr(owner, name):
+            return True
+    return False
+
+
+@functools.cache
+def _giver_of(kind: type) -> type:
+    return next(base for base in kind.__mro__ if "give_to_messenger" in vars(base))
 
 
 class Rings:

@@ -255,6 +255,13 @@ static PyObject *status(Messenger *self, PyObject *Py_UNUSED(nothing))
                          c->bytes_read, c->bytes_written, c->credit_waits);
 }
 
+static PyObject *has_ended(Messenger *self, PyObject *Py_UNUSED(nothing))
+{
+    if (!usable(self))
+        return NULL;
+    return PyBool_FromLong(driver_status(self->driver).state == MESSENGER_ENDED);
+}
+
 static PyObject *descriptor(Messenger *self, PyObject *Py_UNUSED(nothing))
 {
     if (!usable(self))
@@ -287,6 +294,7 @@ static PyMethodDef methods[] = {
     METHOD("unwatch", unwatch, METH_NOARGS),
     METHOD("rest", rest, METH_NOARGS),
     METHOD("status", status, METH_NOARGS),
+    METHOD("has_ended", has_ended, METH_NOARGS),
     METHOD("descriptor", descriptor, METH_NOARGS),
     METHOD("close_descriptor", close_descriptor, METH_NOARGS),
     {0},
