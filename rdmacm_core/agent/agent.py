@@ -39,8 +39,9 @@ log = logging.getLogger("rdmacm.agent")
 
 T = TypeVar("T", bound=BaseTransfer)
 
-DEFAULTS = {"reconnect": True, "keepalive": 5.0, "keepalive_timeout": 10.0}
-"""Where an agent's differ from a connection's. Nobody else is there to notice a lost peer."""
+DEFAULTS = {"reconnect": True, "keepalive": 5.0, "keepalive_timeout": 10.0, "retry_backoff": 0.01}
+"""Where an agent's differ from a connection's. Nobody else is there to notice a lost peer, and a
+revoke under a transfer breaks a rail that has nothing wrong with it."""
 GRACE = 1.0
 """Seconds that a `read` or `write` which was given up waits for the peer to let go."""
 MAX_SECRETS = 8
