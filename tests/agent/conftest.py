@@ -1,0 +1,1 @@
+from tests.support.agents import agents  # noqa: F401
