@@ -183,9 +183,9 @@ def test_a_registered_tensor_that_moves_leaves_its_old_memory_alive(pair, torch,
     size = 40 << 20  # Past malloc's largest threshold, so that freeing it would unmap it.
     tensor = torch.from_numpy(np.ones(size, "u1")) if from_numpy else torch.ones(size).byte()
     with server.register(tensor, access="rw") as region:
+        remote, back = server.export(region)[:4], bytearray(4)
         tensor.share_memory_()
         gc.collect()
-        remote, back = server.export(region)[:4], bytearray(4)
         client.write(client.register(b"abcd"), remote, timeout=30)
         client.read(client.register(back), remote, timeout=30)
     assert back == b"abcd" and tensor.is_shared() and tensor[:4].tolist() == [1] * 4
