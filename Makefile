@@ -88,6 +88,8 @@ bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-te
 	$(BIN)/python -m bench.rails
 	$(BIN)/python bench/streams.py
 	$(BIN)/python bench/torch_all_reduce.py
+	$(BIN)/python bench/agent.py
+	$(BIN)/python bench/weight_sync.py
 
 native:
 	RDMACM_BUILD_ONLY=$(ONLY) $(BIN)/python setup.py -q build_ext --inplace --force

@@ -15,7 +15,7 @@ from rdmacm_core.verbs import (
     QueuePair,
     SharedReceiveQueue,
 )
-from rdmacm_core.verbs.interfaces import Closeable
+from rdmacm_core.verbs.queues import Closeable
 
 _FEWEST_RECEIVE_COMPLETIONS = 256
 

@@ -21,11 +21,11 @@ from rdmacm_core.verbs.capabilities import Capabilities
 from rdmacm_core.verbs.device_memory import DeviceMemory, export_from_gpu, is_on_gpu
 from rdmacm_core.verbs.queues import (
     AddressHandle,
+    Closeable,
     CompletionQueue,
     ReceiveQueue,
     SharedReceiveQueue,
 )
-from rdmacm_core.verbs.queues import Closeable as Closeable
 from rdmacm_core.verbs.requests import QpInit, SendRequest
 from rdmacm_core.verbs.torch_storage import placement_check
 from rdmacm_core.verbs.values import (
