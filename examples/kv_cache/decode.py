@@ -1,90 +1,65 @@
-"""The side of a language model that generates from KV caches: python decode.py URL
+"""The side of a language model that generates from KV caches: python decode.py [URL]
 
-One loop, with no threads, starts a transfer for each request and goes on with its work. The user of
-one request leaves half way through its transfer, and its blocks go straight to the next request.
+One loop, with no threads, pulls caches from three prefill processes that listen at URL. One of them
+is killed. That costs its own request a second try, and the others nothing.
 """
 
 import json
-import select
 import sys
 from collections import deque
+from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
+from prefill import BLOCK_WORDS, LAYERS
 
 import rdmacm_core as rdma
 
-LAYERS, BLOCKS, BLOCK_WORDS = 8, 400, 4096
-REQUESTS = {1: 8, 2: 384, 3: 384, 4: 8}
-"""Each request's number of blocks. Request 3 has to wait for those of request 2."""
-ABANDONED = {2}
-"""The requests whose users leave, one turn of the loop after the transfer has started."""
+PREFILLS, REQUESTS, BLOCKS_EACH, DOOMED = 3, 9, 32, 4
 
 
-class Decoder:
-    def __init__(self, connection: rdma.Connection) -> None:
-        self.connection = connection
-        self.cache = np.zeros((LAYERS, BLOCKS, BLOCK_WORDS), np.int32)
-        self.local = [connection.register(layer) for layer in self.cache]
-        tokens = json.loads(connection.recv(timeout=10))
-        self.remote = [rdma.RemoteRegion.from_bytes(bytes.fromhex(token)) for token in tokens]
-        self.free = list(range(BLOCKS))
-        self.waiting = deque(REQUESTS)
-        self.blocks: dict[int, list[int]] = {}
-        self.pulling: dict[rdma.Transfer, int] = {}
-
-    def run(self) -> None:
-        while self.waiting or self.blocks:
-            while self.waiting and REQUESTS[self.waiting[0]] <= len(self.free):
-                self.admit(self.waiting.popleft())
-            # It wakes for a message or a finished transfer. A real model would take a step instead.
-            select.select([self.connection], [], [], 0.002)
-            for transfer, request in list(self.pulling.items()):
-                if request in ABANDONED:
-                    self.drop(transfer)
-            for transfer in self.connection.finished():
-                self.decode(transfer)
-            while self.connection.poll():
-                self.pull(**json.loads(self.connection.recv()))
-
-    def admit(self, request: int) -> None:
-        self.blocks[request] = [self.free.pop() for _ in range(REQUESTS[request])]
-        self.connection.send(json.dumps({"prefill": request, "blocks": REQUESTS[request]}).encode())
-
-    def pull(self, request: int, blocks: list[int]) -> None:
-        """One transfer takes these blocks of every layer, and then releases them by itself."""
-        pairs = zip(self.blocks[request], blocks, strict=True)
-        spans = np.array([(ours, theirs, 1) for ours, theirs in pairs]) * self.cache[0, 0].nbytes
-        transfer = self.connection.start_read(
-            self.local, self.remote, spans, notify=release(request)
-        )
-        self.pulling[transfer] = request
-
-    def decode(self, transfer: rdma.Transfer) -> None:
-        transfer.wait()  # It has ended, so this only raises its error.
-        request = self.pulling.pop(transfer)
-        blocks = self.blocks.pop(request)
-        for position, block in enumerate(blocks):
-            if (self.cache[:, block] != 1000 * request + position).any():
-                raise RuntimeError(f"block {position} of request {request} is corrupt")
-        print(f"request {request}: decoded from {len(blocks)} blocks")
-        self.free += blocks
-
-    def drop(self, transfer: rdma.Transfer) -> None:
-        """Once `cancel` has returned, no late byte can land, so both sides may reuse the blocks."""
-        transfer.cancel(timeout=10)
-        request = self.pulling.pop(transfer)
-        if transfer.cancelled:  # Otherwise it had finished, and has sent its release.
-            self.connection.send(release(request))
-        blocks = self.blocks.pop(request)
-        arrived = np.mean(self.cache[:, blocks, -1] // 1000 == request)
-        print(f"request {request}: dropped with {arrived:.0%} of its cache")
-        self.free += blocks
+def start_prefill(url: str) -> Popen:
+    command = [sys.executable, Path(__file__).with_name("prefill.py"), url]
+    return Popen(command, stdin=PIPE, stdout=PIPE, text=True)
 
 
-def release(request: int) -> bytes:
-    return json.dumps({"release": request}).encode()
+def main(agent: rdma.Agent, url: str = "rdma://127.0.0.1:0") -> None:
+    prefills = [start_prefill(url) for _ in range(PREFILLS)]
+    cache = np.zeros((REQUESTS, LAYERS, BLOCKS_EACH, BLOCK_WORDS), np.int32)
+    layers = [[agent.register(layer) for layer in request] for request in cache]
+    waiting, pulling, doomed = deque(range(REQUESTS)), {}, {DOOMED}
+    while waiting or pulling:
+        if waiting:
+            request = waiting.popleft()
+            prefill = prefills[request % PREFILLS]
+            print([request, BLOCKS_EACH], file=prefill.stdin, flush=True)  # Or by HTTP.
+            blocks, ticket = json.loads(prefill.stdout.readline())
+            if request in doomed:
+                doomed.remove(request)
+                prefill.kill()
+                prefill.communicate()
+                prefills[request % PREFILLS] = start_prefill(url)
+            handle = rdma.Handle.from_bytes(bytes.fromhex(ticket))
+            size = len(handle) // LAYERS
+            theirs = [handle[layer * size :][:size] for layer in range(LAYERS)]
+            spans = np.array([(*pair, 1) for pair in enumerate(blocks)]) * cache[0, 0, 0].nbytes
+            transfer = agent.start_read(layers[request], theirs, spans, notify=b"%d" % request)
+            pulling[transfer] = request
+        agent.poll(0.002)  # A real model would take a step instead.
+        for transfer in agent.finished():
+            request = pulling.pop(transfer)
+            try:
+                transfer.wait()  # It has ended, so this only raises its error.
+            except rdma.RdmaError as error:
+                print(f"request {request}: trying again after {type(error).__name__}")
+                waiting.append(request)
+                continue
+            intact = (cache[request] == 1000 * request + np.arange(BLOCKS_EACH)[:, None]).all()
+            print(f"request {request}: {'decoded' if intact else 'CORRUPT'}")
+    for prefill in prefills:
+        prefill.communicate()
 
 
 if __name__ == "__main__":
-    with rdma.connect(sys.argv[1]) as connection:
-        Decoder(connection).run()
+    with rdma.Agent() as agent:
+        main(agent, *sys.argv[1:])

@@ -1,46 +1,34 @@
-"""The side of a language model that computes KV caches: python prefill.py URL
+"""The side of a language model that computes KV caches. decode.py starts several of these.
 
-It serves one decode side at a time. For each request it fills some blocks and names them, and the
-decode side pulls them with no help from this code. A release says that they may be used again.
+For each request on its input it fills some blocks, and answers with their numbers and a handle. The
+decode side pulls them with no help from this code, and a notice says that they may be used again.
 """
 
 import json
 import sys
-from contextlib import suppress
+import time
 
 import numpy as np
 
 import rdmacm_core as rdma
 
-LAYERS, BLOCKS, BLOCK_WORDS = 8, 512, 4096
-
-
-def serve(connection: rdma.Connection, cache: np.ndarray) -> None:
-    regions = [connection.register(layer, access="r") for layer in cache]
-    tokens = [connection.export(region).to_bytes().hex() for region in regions]
-    connection.send(json.dumps(tokens).encode())
-    free, held = list(range(BLOCKS)), {}
-    while True:
-        message = json.loads(connection.recv())
-        if "release" in message:
-            free += held.pop(message["release"])
-            continue
-        request = message["prefill"]
-        blocks = held[request] = [free.pop() for _ in range(message["blocks"])]
-        for position, block in enumerate(blocks):
-            cache[:, block] = 1000 * request + position  # A model would run here.
-        connection.send(json.dumps({"request": request, "blocks": blocks}).encode())
-
-
-def main(url: str) -> None:
-    cache = np.zeros((LAYERS, BLOCKS, BLOCK_WORDS), np.int32)
-    with rdma.listen(url) as listener:
-        print("listening on", listener.addresses[0], flush=True)
-        while True:
-            with suppress(rdma.ConnectionClosed), listener.accept() as connection:
-                serve(connection, cache)
-
+LAYERS, BLOCKS, BLOCK_WORDS = 8, 256, 4096
+LEASE = 30  # Seconds, after which the blocks come back even if the decode side has died.
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        main(sys.argv[1])
+    with rdma.Agent(sys.argv[1]) as agent:
+        cache = np.zeros((LAYERS, BLOCKS, BLOCK_WORDS), np.int32)
+        region, free, held = agent.register(cache, "r"), list(range(BLOCKS)), {}
+        for request, count in map(json.loads, sys.stdin):
+            done = {int(notice.data) for notice in agent.notices()}
+            for old, (blocks, handle, expiry) in list(held.items()):
+                if old in done or time.monotonic() > expiry:
+                    agent.revoke(handle)
+                    free += blocks
+                    del held[old]
+            blocks = [free.pop() for _ in range(count)]
+            for position, block in enumerate(blocks):
+                cache[:, block] = 1000 * request + position  # A model would run here.
+            handle = agent.share(region, ttl=LEASE)
+            held[request] = blocks, handle, time.monotonic() + LEASE
+            print(json.dumps([blocks, handle.to_bytes().hex()]), flush=True)

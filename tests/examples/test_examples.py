@@ -7,12 +7,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.example import EXAMPLES
 from tests.support.targets import own_loopback
 
 
 @contextmanager
-def serving(script, *arguments, complaint=""):
+def serving(script, *arguments):
     """Yield the URLs that the server prints, and see that Ctrl-C ends it quietly."""
     with subprocess.Popen(
         [sys.executable, EXAMPLES / script, *arguments],
@@ -28,15 +30,15 @@ def serving(script, *arguments, complaint=""):
             assert line.startswith("listening on"), server.stderr.read()
             yield line.split()[2:]
             server.send_signal(signal.SIGINT)
-            assert re.fullmatch(complaint, server.communicate(timeout=30)[1])
+            assert server.communicate(timeout=30)[1] == ""
             assert server.returncode == 0
         finally:
             server.kill()
 
 
-def run(script, *arguments):
+def run(script, *arguments, timeout=60):
     command = [sys.executable, EXAMPLES / script, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout)
 
 
 def test_echo_server_serves_each_transport_of_its_config_file(tmp_path):
@@ -53,25 +55,22 @@ def test_echo_server_serves_each_transport_of_its_config_file(tmp_path):
             assert client.stdout == f"'hello' came back over soft {transport}\n", client.stderr
 
 
-def test_tensor_store_gives_the_blocks_asked_for():
-    crash = ".* has ended: the peer aborted the connection\n"
-    with serving("tensor_store/server.py", "rdma://127.0.0.1:0", complaint=crash) as urls:
-        outside = run("tensor_store/client.py", urls[0], "256")
-        assert outside.returncode != 0
-        assert "InvalidArgument" in outside.stderr
-        client = run("tensor_store/client.py", urls[0], "255", "0", "7", "7")
-        assert client.stdout.splitlines() == [
-            f"block {n}: (16, 64) from {n * 1024} to {n * 1024 + 1023}" for n in (255, 0, 7, 7)
-        ], client.stderr
-
-
-def test_decode_drops_a_request_and_gives_its_blocks_to_the_next():
-    with serving("kv_cache/prefill.py", "rdma://127.0.0.1:0") as urls:
-        decode = run("kv_cache/decode.py", urls[0])
+def test_decode_outlives_a_prefill_process_that_is_killed():
+    decode = run("kv_cache/decode.py", f"rdma://{own_loopback()}:0")
     assert decode.returncode == 0, decode.stderr
-    assert sorted(re.sub(r"\d+%", "some", decode.stdout).splitlines()) == [
-        "request 1: decoded from 8 blocks",
-        "request 2: dropped with some of its cache",
-        "request 3: decoded from 384 blocks",
-        "request 4: decoded from 8 blocks",
+    lines = decode.stdout.splitlines()
+    assert sorted(line for line in lines if "again" not in line) == [
+        f"request {request}: decoded" for request in range(9)
     ]
+    # Request 1 was the killed process's too, and may not have been over.
+    assert {line[8] for line in lines if "again" in line} in ({"4"}, {"1", "4"})
+
+
+@pytest.mark.torch
+@pytest.mark.timeout(600)
+def test_workers_give_the_trainers_logits_for_each_version_of_distilgpt2():
+    trainer = run("tensor_store/trainer.py", "--url", f"rdma://{own_loopback()}:0", timeout=580)
+    assert trainer.returncode == 0, trainer.stderr
+    found = re.findall(r"version (\d): 2 workers agree on a top logit of (\S+)", trainer.stdout)
+    assert [version for version, _ in found] == ["1", "2", "3"]
+    assert len({logit for _, logit in found}) == 3
