@@ -169,6 +169,15 @@ def mixed_group(rank, size):
     work = dist.all_reduce(sparse := torch.eye(2).to_sparse(), group=group, async_op=True)
     assert work.get_future().wait() and sparse.to_dense().equal(torch.eye(2) * size)
 
+    # The limits that torch.md names, so that we learn when torch lifts them.
+    assert work.get_future().done() and not work.is_completed()
+    if rank == 0:
+        assert "sourceRank" in error_of(dist.recv, torch.ones(1), None, group)
+    elif rank == 1:
+        dist.send(torch.ones(1), 0, group)
+    whole = None if rank else torch.ones(size)
+    assert "support" in error_of(dist.gather_single, torch.ones(1), whole, 0, group)
+
     split(rank, size, group)
     dist.destroy_process_group(group)
 
