@@ -7,6 +7,8 @@ import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core.endpoint import failover
+from rdmacm_core.endpoint.attempt import Attempt
+from rdmacm_core.endpoint.joining import dialer
 from rdmacm_core.runtime.service import service
 from rdmacm_core.testing.processes import eventually
 from tests.endpoint import proving, scripted
@@ -87,6 +89,22 @@ def test_an_adapter_that_was_down_at_first_is_taken_up(host, ends):
     host.library.fail("rdma_resolve_route", 0)
     assert eventually(lambda: sorted(devices(client)) == ["mlx5_0", "mlx5_1"], PATIENCE)
     assert carries(client, server)
+
+
+def test_a_path_that_is_always_slow_gets_its_rail_in_the_end(host, ends, monkeypatch):
+    monkeypatch.setattr(dialer, "FIRST_PATIENCE", 0.02)
+    resolve_route = Attempt.resolve_route
+
+    def slowly(attempt):
+        is_open = lambda: attempt.cm_id.state is rdma.State.ADDR_RESOLVED  # noqa: E731
+        service.call_later(0.1, lambda: is_open() and resolve_route(attempt))
+
+    host.add_roce("mlx5_0", ["10.1.0.1"])
+    client, server = by_one_address(ends, reconnect=True)
+    monkeypatch.setattr(Attempt, "resolve_route", slowly)
+    break_rail(client)
+    assert carries(client, server)
+    assert eventually(lambda: devices(client) == ["mlx5_0"], PATIENCE)
 
 
 def test_one_rail_that_is_pinned_stays_on_its_path(host, ends):

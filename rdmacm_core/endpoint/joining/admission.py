@@ -18,7 +18,7 @@ from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import Greeting, Kind, refusal
 from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
-from rdmacm_core.endpoint.joining.request import JOIN_TIMEOUT, Join
+from rdmacm_core.endpoint.joining.request import Join
 from rdmacm_core.endpoint.proofs import Exchange, Session
 from rdmacm_core.endpoint.screening import check_address
 from rdmacm_core.endpoint.seats import Seat
@@ -52,8 +52,7 @@ class _Joinable:
             return "that connection has too many rails"
         handshake = Handshake(config, request, exchange, self._on_finish, roots)
         late = partial(handshake.time_out, Timeout("the rail did not finish joining in time"))
-        patience = min(config.handshake_timeout, 2 * JOIN_TIMEOUT)
-        self._joining[handshake] = service.call_later(patience, late)
+        self._joining[handshake] = service.call_later(config.handshake_timeout, late)
         service.call_soon(partial(self._accept, handshake, number))
         return ""
 

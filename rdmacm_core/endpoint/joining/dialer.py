@@ -15,7 +15,7 @@ from typing import NamedTuple
 from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.attempt import Ask
 from rdmacm_core.endpoint.greeting import Kind
-from rdmacm_core.endpoint.joining.request import JOIN_TIMEOUT, Join
+from rdmacm_core.endpoint.joining.request import Join
 from rdmacm_core.endpoint.joining.schedule import Failure, Schedule, Slot
 from rdmacm_core.endpoint.joining.survey import Survey
 from rdmacm_core.endpoint.paths import Path
@@ -30,6 +30,9 @@ from rdmacm_core.runtime.throttle import ThrottledLog
 log = logging.getLogger("rdmacm.rails")
 _disagreements = ThrottledLog(log)
 
+FIRST_PATIENCE = 3.0
+"""Seconds after which a rail is dialled afresh, before its transport backs off by itself. It doubles
+with each failure, up to `connect_timeout`, or a host that is very busy would never get its rails."""
 FIRST_SURVEY_PAUSE, LONGEST_SURVEY_PAUSE = 1.0, 60.0
 """Seconds between looks for new NICs, while a connection could use them. The pause doubles."""
 MAX_CAUSES_TOLD = 8
@@ -181,11 +184,14 @@ class _Dialer:
         self._last_number += 1
         seat = Seat(self._config, None, self._association, self._last_number)
         ask = Ask(Kind.JOIN, Join(self._session.id, seat.number).encode(), self._session.key)
-        deadline = now + min(self._config.connect_timeout, JOIN_TIMEOUT)
+        deadline = now + self._patience_with(slot)
         plan = Plan(seat, ask, [slot.path], [slot.path.fabric], True, deadline)
         self._dials[slot] = _Dial(Race(plan, 0, False, self._step_soon), deadline)
         self._schedule.on_dial(slot, now)
         self._advance(slot)
+
+    def _patience_with(self, slot: Slot[Path]) -> float:
+        return min(FIRST_PATIENCE * (1 << min(slot.failures, 32)), self._config.connect_timeout)
 
     def _advance(self, slot: Slot[Path]) -> None:
         if slot not in self._dials:  # The connection has just ended.
@@ -202,7 +208,7 @@ class _Dialer:
         if winner:
             assert winner.rail
             del self._dials[slot]
-            self._rails[slot] = winner.rail, deadline + JOIN_TIMEOUT
+            self._rails[slot] = winner.rail, time.monotonic() + self._patience_with(slot)
             self._survey.learn(winner.answer.paths)
             return self._on_change()
         if not error and race.is_over and race.started:

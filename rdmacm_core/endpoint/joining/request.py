@@ -1,10 +1,7 @@
-"""What a request to join says, and how long it may take."""
+"""What a request to join says."""
 
 import struct
 from typing import NamedTuple, Self
-
-JOIN_TIMEOUT = 3.0
-"""Seconds. A rail is dialled afresh after this long, before its transport backs off by itself."""
 
 _JOIN = struct.Struct("!8sI")
 

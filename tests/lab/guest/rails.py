@@ -3,6 +3,7 @@
 The guest's end is on the kernel backend, and takes each link down in turn under checked traffic.
 """
 
+import logging
 import subprocess
 import sys
 
@@ -17,6 +18,8 @@ CONFIG = rdma.EndpointConfig(
     receive_limit="64KiB",
     retry_backoff_max=1,
     failover_timeout=PATIENCE,
+    connect_timeout=PATIENCE,
+    handshake_timeout=PATIENCE,
 )
 
 
@@ -31,7 +34,7 @@ def host():
 
 
 def guest():
-    with rdma.connect(CONFIG, backend="kernel", timeout=PATIENCE) as conn:
+    with rdma.connect(CONFIG, backend="kernel") as conn:
         traffic = Traffic(conn)
 
         def carries_on(*links):
@@ -67,4 +70,5 @@ def restore(link):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d %(message)s")
     {"host": host, "guest": guest}[sys.argv[1]]()
