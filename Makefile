@@ -79,6 +79,7 @@ soak: $(VENV)/.built $(VENV)/.extra-test
 bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-test-torch
 	$(BIN)/python bench/compare.py --plot docs/using/speed.png --ucxx-python $(UCXX) $(ARGS)
 	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/handshake.py
 	$(ALONE) $(BIN)/python bench/transfers.py --engines-python $(ENGINES)
 	$(ALONE) $(BIN)/python bench/shared_memory.py --ucxx-python $(UCXX) --engines-python $(ENGINES)
 	$(BIN)/python bench/iwarp_qp.py

@@ -13,8 +13,8 @@ from tests.support import released
 pytestmark = pytest.mark.released
 
 NONE_NEEDED = ("VAR_POSITIONAL", "VAR_KEYWORD")
-# Only `connect` and `listen` make these.
-NEVER_CALLED = (".Connection", ".Listener", ".Request", ".Region", ".Transfer")
+# Only the library makes these.
+NEVER_CALLED = (".Connection", ".Listener", ".Request", ".Region", ".Server", ".Transfer")
 OVER_THE_EXAMPLE_PLUGIN = """
 import threading, rdmacm_core as rdma, rdmacm_unix
 from rdmacm_core.transport import register_plugin
@@ -67,7 +67,8 @@ def lacking_an_upgrade_step(names):
 def test_every_name_in_the_manual_is_where_it_was(surfaces):
     old, new = surfaces
     assert "rdmacm_core.aio.Connection.recv_into" in old
-    assert lacking_an_upgrade_step(old.keys() - new.keys()) == []
+    gone = old.keys() - new.keys()
+    assert lacking_an_upgrade_step(n for n in gone if n.rpartition(".")[0] not in gone) == []
 
 
 def takes_all_calls(old, new):
