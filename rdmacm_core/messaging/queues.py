@@ -7,7 +7,7 @@ pair's own. The service lock guards all but `native`.
 import errno
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from rdmacm_core.config import EndpointConfig
@@ -160,6 +160,8 @@ class Queues:
 
     def lose(self) -> None:
         """Have the Messenger use them no more, after what has completed so far."""
+        with suppress(OSError):  # Or it could answer a flush of frames that nobody will read.
+            self.qp.set_error()
         (self._rings or self.native).lose()
 
     def failure(self, cause: Cause) -> RdmaOSError | None:

@@ -133,9 +133,9 @@ void cables_step(struct user *user)
 static void cut(struct cable *cable, struct end *end)
 {
     totals[CUTS]++;
+    port_fail(&end->port);
     if (end->rail && world.rejoins && draw(2))
         return rail_lose(end->rail); /* as when it has been silent for too long */
-    port_fail(&end->port);
     if (world.rejoins && draw(2)) {
         port_fail(end->port.peer);
         port_clear_wire(&cable->ends[0].port);

@@ -257,7 +257,7 @@ void rail_meet(struct rail *rail, const struct terms *terms);
 void rail_commit(struct rail *rail, const struct proof *proof);
 /* For a listener that has checked the proof, and with raw framing for both: use the rail. */
 void rail_admit(struct rail *rail);
-/* Its fabric is gone. The completions that came before that are handled first. */
+/* Its queue pair has failed, and takes nothing more. What it took before is handled first. */
 void rail_lose(struct rail *rail);
 /* The queue pair of a lost rail is closed, so that nothing more can come or go by it. */
 void rail_shut(struct rail *rail);
