@@ -8,6 +8,7 @@ from contextlib import suppress
 from rdmacm_core.agent.loop import Loop
 from rdmacm_core.agent.messages import CLOCK, HELLO, HELLO_KIND, NOTICE_KIND
 from rdmacm_core.agent.news import News, Notice
+from rdmacm_core.agent.peer import drop
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.listener import Listener
 from rdmacm_core.errors import ConnectionClosed, InvalidArgument, RdmaOSError, Timeout
@@ -15,6 +16,8 @@ from rdmacm_core.runtime.throttle import ThrottledLog
 
 TURN = 64
 """How many connections are accepted, or messages taken from one, before others have a turn."""
+FAREWELL = 0.5
+"""Seconds to say goodbye to all callers. They are owed no more, so none holds up an exit."""
 
 
 class Callers:
@@ -35,8 +38,13 @@ class Callers:
     def close(self) -> None:
         """Call it once the loop has stopped. The notices that have come are kept."""
         self._listener.close()
+        deadline = time.monotonic() + FAREWELL
         for connection in list(self._ids):
-            connection.close(0)
+            if (left := deadline - time.monotonic()) > 0 and any(it.up for it in connection.rails):
+                with suppress(RdmaOSError):
+                    connection.close(left)
+            else:
+                connection.abort()
             with suppress(RdmaOSError):
                 while True:
                     if (message := connection.recv(0)).startswith(NOTICE_KIND):
@@ -87,4 +95,4 @@ class Callers:
     def _drop(self, connection: Connection, error: OSError) -> None:
         if not isinstance(error, ConnectionClosed):
             self._log.warning("an agent dropped the peer at %s: %s", connection.peer_address, error)
-        connection.abort()
+        drop(connection)

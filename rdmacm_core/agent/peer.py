@@ -7,6 +7,7 @@
 - The agent's guard covers it, and nothing here waits.
 """
 
+import errno
 import functools
 import time
 from collections import OrderedDict
@@ -105,7 +106,7 @@ class Peer:
     def fail(self, error: RdmaError) -> None:
         """End the connection at once. Jobs that were not posted get this error."""
         if connection := self.retire():
-            connection.abort()
+            drop(connection)
         for job in list(self._posted.values()):
             job.refresh()
         while self._waiting:
@@ -187,6 +188,14 @@ class Peer:
                 job.end(error)
             if job.posted:
                 del self._waiting[job]
+
+
+def drop(connection: Connection) -> None:
+    """Abort it, unless the exit of this process is closing it, which must deliver what was sent."""
+    if (reason := connection.close_reason) and reason.errno == errno.EPIPE:
+        connection.close(0)
+    else:
+        connection.abort()
 
 
 def _ours(error: Exception) -> RdmaError:

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core.testing.processes import eventually
+from rdmacm_core.testing.processes import Peer, eventually, holdings
 from tests.support.agents import PATIENCE, URL, fetch, pause, resume, share
 
 QUICK = {"connect_timeout": 1, "keepalive": 0.2, "keepalive_timeout": 1, "failover_timeout": 0.2}
@@ -111,6 +111,22 @@ def test_close_says_when_it_leaves_transfers_unfinished(agents):
         agent.close(0.05)
     with pytest.raises(rdma.InvalidState, match="closed"):
         transfer.wait(0)
+
+
+@pytest.mark.parametrize("fate", [pytest.param(pause, marks=pytest.mark.slow), Peer.kill])
+def test_a_lost_reader_keeps_nothing_open_once_the_owner_has_closed(agents, fate):
+    def read(parent):
+        agent = rdma.Agent()
+        parent.tell(fetch(agent, parent.hear()))
+        signal.pause()
+
+    process = agents.fork(read)
+    before = holdings()
+    with rdma.Agent(URL, linger=1000, failover_timeout=1000, keepalive=0) as owner:
+        process.tell(share(owner, b"abc"))
+        assert process.hear() == b"abc"
+        fate(process)
+    assert eventually(lambda: holdings() <= before, PATIENCE), holdings() - before
 
 
 def test_ctrl_c_stops_a_read_and_leaves_the_agent_usable(agents):
