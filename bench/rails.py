@@ -2,7 +2,7 @@
 
 It needs root, `tc` and `nft`.
 
-    python -m bench.rails [--seconds 1] [--megabits 1000] [--json]
+    python -m bench.rails [--turns 21] [--megabits 1000] [--json]
 """
 
 import argparse
@@ -12,10 +12,11 @@ import resource
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import rdmacm_core as rdma
 from tests.rails.cables import SERVER_HOSTS, Cables, Program
@@ -24,39 +25,43 @@ from tests.support.namespaces import running
 URLS = [f"iwarp://{host}:7471" for host in SERVER_HOSTS]
 SIZE = 8 << 20
 PATIENCE = 30
+WAYS = "write", "read", "send"
 IDLE_CONNECTIONS, IDLE_SECONDS = 1000, 40  # Longer than `keepalive`, so that each rail is probed.
 SPIN = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
 
 
 def serve() -> None:
-    """Export a buffer to each client in turn, echo its small messages and swallow the others."""
+    """Export a buffer to each client, echo its small messages and swallow the others."""
     buffer = bytearray(SIZE)
+
+    def echo(conn: rdma.Connection) -> None:
+        conn.send(conn.export(conn.register(buffer, "rw")).to_bytes())
+        with suppress(rdma.ConnectionClosed):
+            while True:
+                if (size := conn.recv_into(buffer)) < 100:
+                    conn.send(buffer[:size])
+
     with rdma.listen(address=URLS, rails=2) as listener:
         print("null", flush=True)
         while True:
-            with listener.accept() as conn:
-                conn.send(conn.export(conn.register(buffer, "rw")).to_bytes())
-                try:
-                    while True:
-                        if (size := conn.recv_into(buffer)) < 100:
-                            conn.send(buffer[:size])
-                except rdma.PeerClosed:
-                    pass
+            threading.Thread(target=echo, args=[listener.accept()], daemon=True).start()
 
 
 class Client:
     """Each public method is an order that the parent may give."""
 
-    def connect(self, rails: float) -> None:
-        self._conn = conn = rdma.connect(address=URLS[: int(rails)], rails=int(rails))
-        self._remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
+    def __init__(self) -> None:
         self._data = os.urandom(SIZE)
-        self._local = conn.register(bytearray(self._data))
-        self.await_rails(rails)
-        self.write(0.3)
+        self._buffer, self._ends = bytearray(self._data), {}
+        for rails in 1, 2:
+            conn = rdma.connect(address=URLS[:rails], rails=rails)
+            remote = rdma.RemoteRegion.from_bytes(conn.recv(PATIENCE))
+            self._ends[rails] = conn, conn.register(self._buffer), remote
+            self.use(rails)
+            self.await_rails(rails)
 
-    def close(self) -> None:
-        self._conn.close()
+    def use(self, rails: float) -> None:
+        self._conn, self._local, self._remote = self._ends[int(rails)]
 
     def await_rails(self, count: float) -> None:
         deadline = time.monotonic() + PATIENCE
@@ -118,12 +123,14 @@ def obey() -> None:
         print(json.dumps(getattr(client, order)(*map(float, arguments))), flush=True)
 
 
-def speeds(client: Program, rails: int, seconds: float) -> dict[str, float]:
-    client.ask("connect", rails)
-    result = {way: client.ask(way, seconds) for way in ("write", "read", "send")}
-    result["round_trip"] = client.ask("round_trip", seconds / 4)
-    client.ask("close")
-    return result
+def gain(client: Program, way: str, turns: int, seconds: float) -> float:
+    """Two rails' figure over one's: the median over pairs of short turns, after one to settle."""
+
+    def turn(rails: int) -> float:
+        client.ask("use", rails)
+        return client.ask(way, seconds)
+
+    return statistics.median([1 / turn(1) * turn(2) for _ in range(turns + 1)][1:])
 
 
 def pause(cables: Cables, client: Program, cut: Callable[[int], None], seconds: float) -> float:
@@ -139,21 +146,21 @@ def pause(cables: Cables, client: Program, cut: Callable[[int], None], seconds: 
     return statistics.median(pauses)
 
 
-def measure(seconds: float, megabits: int) -> dict[str, float]:
+def measure(turns: int, megabits: int) -> dict[str, float]:
     with ExitStack() as stack:
         cables = Cables(stack)
         cables.start(cables.server, "bench.rails", "--role", "server").hear()
         client = cables.start(cables.client, "bench.rails", "--role", "client")
-        one, two = speeds(client, 1, seconds), speeds(client, 2, seconds)
-        results = {f"no limit, {way}: two rails / one": two[way] / one[way] for way in one}
+        results = {
+            f"no limit, {way}: two rails / one": gain(client, way, turns, 0.1)
+            for way in (*WAYS, "round_trip")
+        }
         cables.limit(0, megabits)
-        one = speeds(client, 1, seconds)
         for label, rate in ("4 to 1", megabits // 4), ("equal rates", megabits):
             cables.limit(1, rate)
-            two = speeds(client, 2, seconds)
-            for way in "write", "read", "send":
-                results[f"{label}, {way}: two rails / the faster alone"] = two[way] / one[way]
-        client.ask("connect", 2)
+            for way in WAYS:
+                name = f"{label}, {way}: two rails / the faster alone"
+                results[name] = gain(client, way, turns // 7, 0.5)
         results["pause after a reset, ms"] = 1e3 * pause(
             cables, client, cables.reset_connections, 0.5
         )
@@ -185,7 +192,7 @@ def idle_cost() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a measurement")
+    parser.add_argument("--turns", type=int, default=21, help="at least 7")
     parser.add_argument("--megabits", type=int, default=1000, help="the rate of the faster link")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--role", choices=["server", "client"], help=argparse.SUPPRESS)
@@ -194,7 +201,7 @@ def main() -> None:
         return serve() if options.role == "server" else obey()
     if subprocess.run(["unshare", "--net", "true"]).returncode:
         return print("Rails are not measured, since network namespaces need root.")
-    results = measure(options.seconds, options.megabits)
+    results = measure(options.turns, options.megabits)
     results[f"{IDLE_CONNECTIONS:,} idle connections on two rails, % of a core"] = 100 * idle_cost()
     if options.json:
         return print(json.dumps(results, indent=2))
