@@ -29,6 +29,7 @@ for transport in ("iwarp", "roce", "ib"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "outcome"),
     [

@@ -155,7 +155,7 @@ def test_a_process_that_dies_of_an_exception_delivers_but_does_not_look_clean(cl
 
 
 @pytest.mark.parametrize("scheme", ["iwarp", "roce", "ib"])
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_worker_that_returns_without_closing_loses_nothing(ends, tmp_path, scheme, method):
     listener = ends.listen(f"{scheme}://{own_loopback()}:0?backend=soft")
     program = f"""

@@ -126,6 +126,7 @@ def test_a_process_that_may_lock_freely_is_not_held_to_its_ulimit(host, adapter,
     assert grown.writes <= 32
 
 
+@pytest.mark.slow
 def test_100_connections_work_within_8_mib(host, adapter):
     host.limit_locked_memory(8 * MIB)
     listener = adapter.listen()
