@@ -326,7 +326,7 @@ class Race:
             if isinstance(news, Event) and news.id is attempt.cm_id:
                 rail.on_cm_event(news)
                 attempt.is_ending = True
-        if self._patient:
+        if self._patient and len(self.started) > 1:
             self._note_setbacks(attempt)
         if attempt.ask.kind is not Kind.JOIN:
             why_idle = partial(why_client_left_idle, attempt, self.started, self._suggested)

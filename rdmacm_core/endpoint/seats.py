@@ -26,10 +26,12 @@ class Seat(NamedTuple):
     """That of the rail that joins."""
 
     def take(self, cm_id: CmId, *, initiator: bool) -> tuple[Association, Rail]:
-        assert cm_id.transport
-        backends = registry.plugin(cm_id.transport).backends
+        config = self.config
+        association = self.joins or Association(config, self.domain)
+        if config.rails == 1 and not config.reconnect:
+            return association, association.add_rail(cm_id, initiator=initiator)
+        backends = registry.plugin(cm_id.transport or "").backends
         rank = next(rank_of(spec) for spec in backends if spec.name == cm_id.backend)
-        association = self.joins or Association(self.config, self.domain)
         rail = association.add_rail(cm_id, initiator=initiator, number=self.number, rank=rank)
         ends = [cm_id.local_address, cm_id.peer_address]
         client, listener = ends if initiator else reversed(ends)
