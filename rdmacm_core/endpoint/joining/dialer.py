@@ -31,8 +31,10 @@ log = logging.getLogger("rdmacm.rails")
 _disagreements = ThrottledLog(log)
 
 FIRST_PATIENCE = 3.0
-"""Seconds after which a rail is dialled afresh, before its transport backs off by itself. It doubles
-with each failure, up to `connect_timeout`, or a host that is very busy would never get its rails."""
+"""Seconds after which a rail is dialled afresh, before its transport backs off by itself.
+
+It doubles with each failure, up to `connect_timeout`, or a busy host would never get its rails.
+"""
 FIRST_SURVEY_PAUSE, LONGEST_SURVEY_PAUSE = 1.0, 60.0
 """Seconds between looks for new NICs, while a connection could use them. The pause doubles."""
 MAX_CAUSES_TOLD = 8
