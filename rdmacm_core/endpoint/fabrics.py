@@ -55,7 +55,10 @@ def _moment() -> object:
 
 @functools.lru_cache(maxsize=32)
 def _recent_nics(fabric: Fabric, settings: TransportSettings, moment: object) -> list[Nic]:
-    return nics_of(fabric, settings)
+    try:
+        return nics_of(fabric, settings)
+    except OSError:  # Being out of descriptors for a moment must not cost a connection.
+        return []
 
 
 def new_id(
