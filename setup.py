@@ -13,7 +13,7 @@ messaging = Path("rdmacm_core/messaging/native")
 messenger = Extension(
     "rdmacm_core.messaging._native",
     sources=sorted(map(str, messaging.glob("*.c"))),
-    depends=[*sorted(map(str, messaging.glob("*.h"))), "rdmacm_core/soft/native/soft.h"],
+    depends=sorted(map(str, Path("rdmacm_core").glob("*/native/*.h"))),
     define_macros=[("Py_LIMITED_API", "0x030b0000")],
     py_limited_api=True,
     extra_compile_args=["-O2", "-flto=auto", "-Wall", "-Wextra", "-fvisibility=hidden"],

@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from rdmacm_core.cm.resources import Resource, get_devices, resources
     from rdmacm_core.cm.states import State
     from rdmacm_core.config import EndpointConfig, load_config
-    from rdmacm_core.endpoint.connecting import connect
+    from rdmacm_core.endpoint.connecting.connector import connect
     from rdmacm_core.endpoint.connection import Connection
-    from rdmacm_core.endpoint.listener import Listener, ListenerStats, Request, listen
+    from rdmacm_core.endpoint.listening.listener import Listener, ListenerStats, Request, listen
     from rdmacm_core.endpoint.memory import Domain, Region, RemoteRegion
     from rdmacm_core.endpoint.stats import RailInfo, Stats
     from rdmacm_core.endpoint.transfer import Transfer
@@ -53,8 +53,8 @@ _HOMES = {
     "cm.states": ("State",),
     "config": ("EndpointConfig", "load_config"),
     "endpoint.connection": ("Connection",),
-    "endpoint.connecting": ("connect",),
-    "endpoint.listener": ("Listener", "ListenerStats", "Request", "listen"),
+    "endpoint.connecting.connector": ("connect",),
+    "endpoint.listening.listener": ("Listener", "ListenerStats", "Request", "listen"),
     "endpoint.memory": ("Domain", "Region", "RemoteRegion"),
     "endpoint.stats": ("RailInfo", "Stats"),
     "endpoint.transfer": ("Transfer",),

@@ -26,7 +26,7 @@ from rdmacm_core.agent.shares import Shares
 from rdmacm_core.agent.transfer import BaseTransfer, Transfer
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.fabrics import Target
-from rdmacm_core.endpoint.listener import listen
+from rdmacm_core.endpoint.listening.listener import listen
 from rdmacm_core.endpoint.memory import Domain, Region
 from rdmacm_core.endpoint.spans import Regions, Spans
 from rdmacm_core.errors import ConfigError, InvalidState, RdmaError, Timeout

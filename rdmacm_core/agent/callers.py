@@ -10,7 +10,7 @@ from rdmacm_core.agent.messages import CLOCK, HELLO, HELLO_KIND, NOTICE_KIND
 from rdmacm_core.agent.news import News, Notice
 from rdmacm_core.agent.peer import drop
 from rdmacm_core.endpoint.connection import Connection
-from rdmacm_core.endpoint.listener import Listener
+from rdmacm_core.endpoint.listening.listener import Listener
 from rdmacm_core.errors import ConnectionClosed, InvalidArgument, RdmaOSError, Timeout
 from rdmacm_core.runtime.throttle import ThrottledLog
 

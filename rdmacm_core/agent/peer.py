@@ -21,7 +21,7 @@ from rdmacm_core.agent.leases import OwnerClock
 from rdmacm_core.agent.loop import Guard, Loop
 from rdmacm_core.agent.messages import CLOCK, HELLO, HELLO_KIND
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.background import BackgroundConnect
+from rdmacm_core.endpoint.connecting.background import BackgroundConnect
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.endpoint.shortage import as_rdma_error

@@ -8,11 +8,11 @@ from typing import Any, Generic, Self, TypeVar
 
 from rdmacm_core.aio.connection import Connection
 from rdmacm_core.config import EndpointConfig, resolve
-from rdmacm_core.endpoint.accept_queue import AcceptQueue
-from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
-from rdmacm_core.endpoint.connecting import Connector
+from rdmacm_core.endpoint.connecting.connector import Connector
 from rdmacm_core.endpoint.fabrics import Target
-from rdmacm_core.endpoint.listener import ListenerBase, RequestBase
+from rdmacm_core.endpoint.listening.accept_queue import AcceptQueue
+from rdmacm_core.endpoint.listening.binding import local_addresses, needs_lookup
+from rdmacm_core.endpoint.listening.listener import ListenerBase, RequestBase
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.errors import InvalidState
 from rdmacm_core.runtime.waiting import deadline_after

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rdmacm_core import Address, ConfigError
 from rdmacm_core.cli.options import id_for
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.connecting.paths import why_pinned
 from rdmacm_core.endpoint.fabrics import fabrics_for, is_shortcut, local_nics
-from rdmacm_core.endpoint.paths import why_pinned
 from rdmacm_core.transport.registry import Fabric
 
 WORKING = ("chosen", "fallback", "listens")

@@ -15,9 +15,9 @@ from rdmacm_core.cli import rping
 from rdmacm_core.cli.options import Source, addresses, duration_option, size_option
 from rdmacm_core.cli.output import format_time, say
 from rdmacm_core.config import EndpointConfig, resolve
-from rdmacm_core.endpoint.connecting import ping
+from rdmacm_core.endpoint.connecting.connector import ping
 from rdmacm_core.endpoint.fabrics import fabrics_for
-from rdmacm_core.endpoint.pings import KNOCK
+from rdmacm_core.endpoint.listening.pings import KNOCK
 
 # What a URL may set. The exchange fixes the rest, and what was typed is never ignored.
 _HONOURED = {"address", "transports", "backend", "source", "device", "connect_timeout"}

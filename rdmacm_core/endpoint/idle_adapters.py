@@ -3,17 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from rdmacm_core.cm.id import CmId
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.attempt import Attempt
 from rdmacm_core.endpoint.fabrics import fabrics_for, local_nics
-from rdmacm_core.endpoint.greeting import PATHS, Greeting
-from rdmacm_core.endpoint.paths import paths_to, setbacks, why_pinned
 from rdmacm_core.endpoint.rail import Rail
-from rdmacm_core.endpoint.suggestions import Suggestion, listening_on
 from rdmacm_core.transport.nics import Nic
 from rdmacm_core.transport.registry import Fabric
 from rdmacm_core.transport.topology import sysfs_root
@@ -52,41 +47,6 @@ def warn_of_idle_adapters(config: EndpointConfig, rail: Rail, why_idle: WhyIdle)
     _next_look[key] = math.inf if causes else now + LOOK_INTERVAL
     if causes:
         log.warning("%s leaves this host's adapters idle: %s", rail, "; ".join(causes))
-
-
-def why_client_left_idle(
-    winner: Attempt,
-    attempts: Sequence[Attempt],
-    suggested: Sequence[Suggestion],
-    nics: Sequence[Nic],
-) -> str:
-    config, device, peer = winner.config, nics[0].device, winner.path.address
-    for attempt in reversed(attempts):
-        if attempt.device == device and not attempt.was_passed_over:
-            outcome = f"failed: {attempt.error}" if attempt.error else "did not answer in time"
-            return f"{attempt} {outcome}"
-    if pinned := why_pinned(config):
-        return f"it does not lead to {peer.host}, and {pinned}"
-    addresses = [each.address for each in suggested if each.backend == "kernel"]
-    if not addresses:
-        return f"it does not lead to {peer.host}, and the listener has suggested no adapter"
-    for path in paths_to(config, addresses, "kernel"):
-        if path.nic and path.nic.device == device:
-            lately = setbacks.has(device, path.address, peer.host)
-            return f"its path to {path.address} " + (
-                "failed lately" if lately else "was not tried, after others had failed"
-            )
-    return f"it reaches none of the listener's {', '.join(map(str, addresses[:4]))}"
-
-
-def why_listener_left_idle(
-    request: Greeting | None, roots: Iterable[CmId], nics: Sequence[Nic]
-) -> str:
-    if not any(any(listening_on(nic, roots)) for nic in nics):
-        return "the listener's addresses do not include it"
-    if not request or not request.features & PATHS:
-        return "the client has no adapter, or has pinned its path"
-    return "the client did not come by it, and its log says why"
 
 
 def _causes(config: EndpointConfig, fabric: Fabric, why_idle: WhyIdle) -> Iterator[str]:

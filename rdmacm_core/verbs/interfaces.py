@@ -205,7 +205,7 @@ class QueuePair(ReceiveQueue):
     def give_to_messenger(self) -> tuple[int, int, int, int, int] | None:
         """Let a Messenger post and poll from C, with this QP and its one queue to itself.
 
-        Returns the addresses of a `struct verbs` (messaging/native/verbs.h) and of the qp, cq and
+        Returns the addresses of a `struct verbs` (verbs/native/verbs.h) and of the qp, cq and
         pd that its calls take, and how many bytes can go inline. None leaves it to the rings.
         """
         return None

@@ -3,8 +3,8 @@ import queue
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import connecting
-from rdmacm_core.endpoint.background import BackgroundConnect
+from rdmacm_core.endpoint.connecting import connector
+from rdmacm_core.endpoint.connecting.background import BackgroundConnect
 from tests.endpoint.scripted import PATIENCE, eventually
 
 
@@ -16,7 +16,7 @@ def start(listener, **settings):
 
 @pytest.mark.parametrize("slow", [False, True])
 def test_it_gives_a_connection(ends, monkeypatch, slow):
-    monkeypatch.setattr(connecting, "SLOW_HANDSHAKE", 0 if slow else PATIENCE)
+    monkeypatch.setattr(connector, "SLOW_HANDSHAKE", 0 if slow else PATIENCE)
     listener = ends.listen()
     _, outcomes = start(listener)
     server = ends.keep(listener.accept(PATIENCE))

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import paths
-from rdmacm_core.endpoint.connecting import ping
+from rdmacm_core.endpoint.connecting import paths
+from rdmacm_core.endpoint.connecting.connector import ping
 from rdmacm_core.endpoint.suggestions import decode_suggestions
 from tests.endpoint import proving
 from tests.endpoint.scripted import PATIENCE, eventually

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import accept_queue
+from rdmacm_core.endpoint.listening import accept_queue
 from tests.endpoint import scripted
 from tests.endpoint.scripted import PATIENCE, eventually
 

@@ -3,8 +3,8 @@
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import pings
-from rdmacm_core.endpoint.connecting import ping
+from rdmacm_core.endpoint.connecting.connector import ping
+from rdmacm_core.endpoint.listening import pings
 from rdmacm_core.errors import Unauthorized
 from tests.endpoint.scripted import PATIENCE, eventually
 from tests.support.targets import SOFT_TARGETS

@@ -248,7 +248,7 @@ def test_a_domain_gets_no_queue_pair_until_a_challenge_is_met(url, ends, domain,
 
 @pytest.mark.parametrize("limit", ["max_handshakes", "max_connections"])
 def test_recordings_that_are_held_open_keep_no_client_out(ends, monkeypatch, limit):
-    monkeypatch.setattr("rdmacm_core.endpoint.accept_queue.STALL_TIME", 0.3)
+    monkeypatch.setattr("rdmacm_core.endpoint.listening.accept_queue.STALL_TIME", 0.3)
     listener = ends.listen(secret=SECRET, handshake_timeout=600, **{limit: 1})
     accepted = ends.submit(listener.accept, PATIENCE)
     dial(ends, listener, proving.request(SECRET))

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import rdmacm_core as rdma
-from rdmacm_core.endpoint import binding
+from rdmacm_core.endpoint.listening import binding
 from rdmacm_core.transport import Address, service
 from rdmacm_iwarp.soft import port_mapper
 from tests.endpoint.scripted import eventually

@@ -4,11 +4,11 @@ import os
 import struct
 
 import pytest
+from rdmacm_core.endpoint.joining import dialer
 
 import rdmacm_core as rdma
 from rdmacm_core.endpoint import failover
-from rdmacm_core.endpoint.attempt import Attempt
-from rdmacm_core.endpoint.joining import dialer
+from rdmacm_core.endpoint.connecting.attempt import Attempt
 from rdmacm_core.runtime.service import service
 from rdmacm_core.testing.processes import eventually
 from tests.endpoint import proving, scripted

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rdmacm_core.endpoint.joining.schedule import (
+from rdmacm_core.endpoint.connecting.schedule import (
     RESTART_TIME,
     VERDICT_TIME,
     Failure,

@@ -12,7 +12,7 @@ ffi.set_source(
     "rdmacm_core.kernel._native",
     '#include "kernel.h"',
     sources=sorted(map(str, HERE.glob("*.c"))),
-    depends=[*sorted(map(str, HERE.glob("*.h"))), "rdmacm_core/messaging/native/verbs.h"],
+    depends=[*sorted(map(str, HERE.glob("*.h"))), "rdmacm_core/verbs/native/verbs.h"],
     include_dirs=[str(HERE)],
     libraries=["dl"],
     extra_compile_args=["-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],

@@ -126,7 +126,7 @@ int kernel_cq_wake(struct kernel_cq *cq);
 int kernel_gpus_add(struct kernel_gpus *gpus, const struct kernel_gpu *added);
 void kernel_gpus_remove(struct kernel_gpus *gpus, void *context);
 
-/* The `struct verbs` of messaging/native/verbs.h. */
+/* The `struct verbs` of verbs/native/verbs.h. */
 const void *kernel_verbs_table(void);
 
 /* A failed `kernel_open` is explained by `dlerror`. */

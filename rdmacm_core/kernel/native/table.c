@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#include "../../messaging/native/verbs.h"
+#include "../../verbs/native/verbs.h"
 
 static int post_send(void *queue, const struct verbs_request *requests, int count)
 {

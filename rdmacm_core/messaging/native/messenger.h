@@ -23,10 +23,10 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "../../verbs/native/verbs.h"
 #include "buffers.h"
 #include "exports.h"
 #include "spans.h"
-#include "verbs.h"
 
 enum {
     MOST_RAILS = 64, /* with those that are joining, and those whose loss is not settled yet */

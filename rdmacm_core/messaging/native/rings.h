@@ -7,7 +7,7 @@
 
 #include <sys/queue.h>
 
-#include "verbs.h"
+#include "../../verbs/native/verbs.h"
 
 struct ring_entry {
     STAILQ_ENTRY(ring_entry) link;

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../../messaging/native/verbs.h"
+#include "../../verbs/native/verbs.h"
 
 #define WORTH_PREFAULTING (128 * 1024)
 

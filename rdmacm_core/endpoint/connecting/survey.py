@@ -7,9 +7,15 @@ from functools import partial
 
 from rdmacm_core.address import Address, is_name, look_up
 from rdmacm_core.config import EndpointConfig
+from rdmacm_core.endpoint.connecting.paths import (
+    Path,
+    is_this_host,
+    paths_to,
+    read_suggestions,
+    why_pinned,
+)
+from rdmacm_core.endpoint.connecting.schedule import Slot
 from rdmacm_core.endpoint.fabrics import fabrics_for, local_nics
-from rdmacm_core.endpoint.joining.schedule import Slot
-from rdmacm_core.endpoint.paths import Path, is_this_host, paths_to, read_suggestions, why_pinned
 from rdmacm_core.endpoint.seats import rank_of
 from rdmacm_core.endpoint.suggestions import MAX_SUGGESTIONS, Suggestion
 from rdmacm_core.errors import RdmaError

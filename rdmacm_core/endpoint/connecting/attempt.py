@@ -10,6 +10,7 @@ from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.association import Association
+from rdmacm_core.endpoint.connecting.paths import Path, setbacks
 from rdmacm_core.endpoint.fabrics import new_id
 from rdmacm_core.endpoint.greeting import (
     PROVEN,
@@ -20,7 +21,6 @@ from rdmacm_core.endpoint.greeting import (
     decode_greeting,
     room_for_user,
 )
-from rdmacm_core.endpoint.paths import Path, setbacks
 from rdmacm_core.endpoint.proofs import BadProof, Exchange, Session
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.seats import Seat

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.connecting import Connector
+from rdmacm_core.endpoint.connecting.connector import Connector
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.errors import RdmaError, RdmaOSError

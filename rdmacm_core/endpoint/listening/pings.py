@@ -7,7 +7,7 @@ only kept, since the client's flushes need nothing of us. The service lock guard
 from functools import partial
 
 from rdmacm_core.config import EndpointConfig
-from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
+from rdmacm_core.endpoint.listening.handshake import Handshake, HandshakeState
 from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.runtime.service import Timer, service
 

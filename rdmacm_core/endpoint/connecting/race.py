@@ -23,11 +23,12 @@ from typing import NamedTuple
 from rdmacm_core.address import Address, is_name, look_up, look_up_local
 from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import Event
-from rdmacm_core.endpoint.attempt import Ask, Attempt, Challenged, reworded
+from rdmacm_core.endpoint.connecting.attempt import Ask, Attempt, Challenged, reworded
+from rdmacm_core.endpoint.connecting.idleness import why_client_left_idle
+from rdmacm_core.endpoint.connecting.paths import Path, better_paths, read_suggestions, why_pinned
 from rdmacm_core.endpoint.fabrics import is_shortcut
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, NONCE_SIZE, PATHS, RACING, Kind
-from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters, why_client_left_idle
-from rdmacm_core.endpoint.paths import Path, better_paths, read_suggestions, why_pinned
+from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters
 from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.endpoint.shortage import as_rdma_error
 from rdmacm_core.endpoint.suggestions import Suggestion

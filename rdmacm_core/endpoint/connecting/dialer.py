@@ -13,14 +13,14 @@ import time
 from typing import NamedTuple
 
 from rdmacm_core.endpoint.association import Association
-from rdmacm_core.endpoint.attempt import Ask
+from rdmacm_core.endpoint.connecting.attempt import Ask
+from rdmacm_core.endpoint.connecting.paths import Path
+from rdmacm_core.endpoint.connecting.race import Plan, Race
+from rdmacm_core.endpoint.connecting.schedule import Failure, Schedule, Slot
+from rdmacm_core.endpoint.connecting.survey import Survey
 from rdmacm_core.endpoint.greeting import Kind
-from rdmacm_core.endpoint.joining.request import Join
-from rdmacm_core.endpoint.joining.schedule import Failure, Schedule, Slot
-from rdmacm_core.endpoint.joining.survey import Survey
-from rdmacm_core.endpoint.paths import Path
+from rdmacm_core.endpoint.join_request import Join
 from rdmacm_core.endpoint.proofs import Session
-from rdmacm_core.endpoint.race import Plan, Race
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.seats import ADAPTER, Seat
 from rdmacm_core.errors import ConnectionClosed, RdmaError, Timeout

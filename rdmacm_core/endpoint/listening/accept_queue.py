@@ -26,14 +26,15 @@ from rdmacm_core.cm.channel import DirectChannel
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.association import Association
-from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
-from rdmacm_core.endpoint.handshake import Arrival, Handshake, HandshakeState, turn_down
-from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters, why_listener_left_idle
-from rdmacm_core.endpoint.joining.admission import Admission, admit_rail
+from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters
+from rdmacm_core.endpoint.listening.admission import Admission, admit_rail
+from rdmacm_core.endpoint.listening.binding import Roots
+from rdmacm_core.endpoint.listening.handshake import Arrival, Handshake, HandshakeState, turn_down
+from rdmacm_core.endpoint.listening.idleness import why_listener_left_idle
+from rdmacm_core.endpoint.listening.pings import KNOCK, Pings
+from rdmacm_core.endpoint.listening.screening import Screen, TurnedAway, check_address, read_request
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.pings import KNOCK, Pings
-from rdmacm_core.endpoint.screening import Screen, TurnedAway, check_address, read_request
 from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import DeviceRemoved, InvalidState, RdmaOSError, Timeout, Unauthorized
 from rdmacm_core.events import EventType

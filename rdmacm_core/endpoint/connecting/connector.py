@@ -18,14 +18,14 @@ from typing import Any
 
 from rdmacm_core.config import EndpointConfig, resolve
 from rdmacm_core.endpoint.association import Association
-from rdmacm_core.endpoint.attempt import Ask, Attempt, reworded
+from rdmacm_core.endpoint.connecting.attempt import Ask, Attempt, reworded
+from rdmacm_core.endpoint.connecting.dialer import start_dialing
+from rdmacm_core.endpoint.connecting.paths import why_pinned
+from rdmacm_core.endpoint.connecting.race import Plan, Race
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target, fabrics_for, is_shortcut, named_transports
 from rdmacm_core.endpoint.greeting import Kind
-from rdmacm_core.endpoint.joining.dialer import start_dialing
 from rdmacm_core.endpoint.memory import Domain
-from rdmacm_core.endpoint.paths import why_pinned
-from rdmacm_core.endpoint.race import Plan, Race
 from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import (
     ConfigError,

@@ -15,12 +15,12 @@ from functools import partial
 from rdmacm_core.address import Address
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.endpoint.association import Association
-from rdmacm_core.endpoint.binding import Roots
 from rdmacm_core.endpoint.greeting import Greeting, Kind, refusal
-from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
-from rdmacm_core.endpoint.joining.request import Join
+from rdmacm_core.endpoint.join_request import Join
+from rdmacm_core.endpoint.listening.binding import Roots
+from rdmacm_core.endpoint.listening.handshake import Handshake, HandshakeState
+from rdmacm_core.endpoint.listening.screening import check_address
 from rdmacm_core.endpoint.proofs import Exchange, Session
-from rdmacm_core.endpoint.screening import check_address
 from rdmacm_core.endpoint.seats import Seat
 from rdmacm_core.errors import Timeout
 from rdmacm_core.runtime.service import Timer, service

@@ -4,8 +4,8 @@
  * and a test scripts its own. A call that returns int gives a negative errno on failure. Only wait
  * may sleep, and only it is called without the Messenger's lock.
  */
-#ifndef RDMACM_MESSAGING_VERBS_H
-#define RDMACM_MESSAGING_VERBS_H
+#ifndef RDMACM_VERBS_H
+#define RDMACM_VERBS_H
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from rdmacm_core.address import NAME_TIMEOUT, Address
 from rdmacm_core.config import EndpointConfig, resolve
-from rdmacm_core.endpoint.accept_queue import AcceptQueue
 from rdmacm_core.endpoint.association import Association
-from rdmacm_core.endpoint.binding import local_addresses, needs_lookup
 from rdmacm_core.endpoint.connection import Connection
 from rdmacm_core.endpoint.fabrics import Target
-from rdmacm_core.endpoint.handshake import Handshake, HandshakeState
+from rdmacm_core.endpoint.listening.accept_queue import AcceptQueue
+from rdmacm_core.endpoint.listening.binding import local_addresses, needs_lookup
+from rdmacm_core.endpoint.listening.handshake import Handshake, HandshakeState
 from rdmacm_core.endpoint.memory import Domain
 from rdmacm_core.errors import InvalidArgument, InvalidState, Timeout
 from rdmacm_core.events import checked_private_data

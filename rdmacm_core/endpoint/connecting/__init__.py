@@ -1,0 +1,1 @@
+"""A client: which paths it tries for a connection, and for its further rails."""

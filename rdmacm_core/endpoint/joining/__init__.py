@@ -1,1 +1,0 @@
-"""How further rails join a connection: the client's dialer, and the listener's admission."""

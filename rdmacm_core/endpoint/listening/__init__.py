@@ -1,0 +1,1 @@
+"""A listener: its ids, and its handshakes with new clients and with rails that join."""
