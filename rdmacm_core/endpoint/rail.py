@@ -242,7 +242,7 @@ class Rail:
                 self._cm_id.disconnect()
         self._cm_id.close()
         self.queues.close()
-        del self._owner
+        del self._owner, self._cm_id
 
     def announce_end(self) -> None:
         """For the owner, once it has taken note of the release."""
