@@ -11,10 +11,10 @@ import sys
 
 import numpy as np
 import pytest
-from rdmacm_core.endpoint.joining import admission
 
 import rdmacm_core as rdma
 from rdmacm_core import aio
+from rdmacm_core.endpoint.listening import admission
 from rdmacm_core.testing.processes import eventually
 from tests.endpoint.conftest import PATIENCE
 from tests.rails.conftest import await_rails, break_all, break_rail, rails_up, urls

@@ -4,10 +4,10 @@ import os
 import struct
 
 import pytest
-from rdmacm_core.endpoint.joining import dialer
 
 import rdmacm_core as rdma
 from rdmacm_core.endpoint import failover
+from rdmacm_core.endpoint.connecting import dialer
 from rdmacm_core.endpoint.connecting.attempt import Attempt
 from rdmacm_core.runtime.service import service
 from rdmacm_core.testing.processes import eventually
