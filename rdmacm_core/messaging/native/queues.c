@@ -5,6 +5,7 @@
 #include <sys/epoll.h>
 
 static const struct verbs no_verbs;
+/* All Messengers share it, so nothing writes to it. */
 static struct queue no_queue = {.calls = &no_verbs, .doorbell = -1, .descriptor = -1};
 
 void queues_init(struct queues *queues)
@@ -62,7 +63,8 @@ void queues_bring_forward(struct queues *queues, struct queue *queue)
     if (queues->attendants)
         attend(queues->front, false);
     queues->front = queue ? queue : &no_queue;
-    leave_set(queues, queues->front);
+    if (queue)
+        leave_set(queues, queue);
     if (queues->attendants)
         attend(queues->front, true);
 }
