@@ -8,6 +8,9 @@ ENGINES ?= $(BIN)/python
 ALONE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 NATIVE := $(shell find rdmacm_core plugins -path '*/native/*' \( -name '*.[ch]' -o -name build.py \))
 
+# The tests start hundreds of Pythons, which would each compile the library.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-adapters test-burst test-gpu test-network test-released test-slow test-lab test-pydantic test-pythons test-rails test-torch test-torch-newest test-asan test-tsan lint native bench soak
 
 demo: $(VENV)/.built

@@ -109,6 +109,6 @@ def test_keepalive_ends_a_connection_on_time_and_its_keys_are_useless_on_the_nex
         faults.restore()
         client, _ = ends.join(listener)
         copy = bytearray(len(secret))
-        with pytest.raises(rdma.ConnectionClosed):
+        with pytest.raises(rdma.InvalidArgument, match="no export"):
             client.read(client.register(copy), old, PATIENCE)
         assert not any(copy)

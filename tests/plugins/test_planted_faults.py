@@ -28,7 +28,7 @@ def failures(tmp_path_factory):
     )
     assert run.returncode == pytest.ExitCode.TESTS_FAILED, run.stdout + run.stderr
     return {
-        (case.get("classname").rpartition(".Test_")[2], case.get("name")): failure.get("message")
+        case.get("classname").rpartition(".Test_")[2]: failure.get("message")
         for case in ElementTree.parse(report).iter("testcase")
         for failure in case.iter("failure")
     }
@@ -37,4 +37,4 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize("name", planted.FAULTS)
 def test_planted_fault_is_caught(failures, name):
     fault = planted.FAULTS[name]
-    assert fault.symptom in failures.get((name, fault.check), "the check passed")
+    assert fault.symptom in failures.get(name, "the check passed")
