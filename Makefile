@@ -20,7 +20,7 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
 test-burst test-network test-released test-slow: test-%: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m '$* and not rails' $(ARGS)
+	$(BIN)/pytest -m '$* and not rails and not lab' $(ARGS)
 
 # It skips, and says why, unless the environment has a CUDA build of torch and the host a GPU.
 test-gpu: $(VENV)/.built $(VENV)/.extra-test
@@ -30,7 +30,7 @@ test-adapters: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m 'adapters and not rails' tests/kernel $(ARGS)
 
 test-lab: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -m 'lab and not torch' tests/lab $(ARGS)
+	$(BIN)/pytest -m 'lab and not torch and not slow' tests/lab $(ARGS)
 
 # The oldest that pyproject.toml allows, and one that cannot dump a model until it is built.
 test-pydantic: test-pydantic-2.9.0 test-pydantic-2.11.0

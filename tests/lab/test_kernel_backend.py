@@ -6,7 +6,9 @@ import pytest
 
 from tests.lab.harness import IWARP, PYTHON, RDMACM, ROCE, UNPRIVILEGED, Side
 
-CAPABILITY_SKIP = re.compile(r"only for devices |a device \w+ for a process that is stopped")
+CAPABILITY_SKIP = re.compile(
+    r"only for devices |a device \w+ for a process that is stopped|raw framing has one rail"
+)
 
 
 def passed(process, timeout=400):
@@ -15,10 +17,21 @@ def passed(process, timeout=400):
     return int(re.search(r"(\d+) passed", summary)[1])
 
 
-def test_the_behaviour_suite_passes_on_both_devices(lab):
-    runs = [lab.spawn_checks("-rfEs", f"check_behaviour.py::Test{name}") for name in ("Rxe", "Siw")]
+@pytest.mark.parametrize(
+    ("selection", "least"),
+    [
+        pytest.param("not two_rails and not reconnect or _cut", 150, id="one rail, and cuts"),
+        pytest.param("two_rails", 80, id="two rails", marks=pytest.mark.slow),
+        pytest.param("reconnect", 80, id="reconnect", marks=pytest.mark.slow),
+    ],
+)
+def test_the_behaviour_suite_passes_on_both_devices(lab, selection, least):
+    runs = [
+        lab.spawn_checks("-rfEs", "-k", selection, f"check_behaviour.py::Test{name}")
+        for name in ("Rxe", "Siw")
+    ]
     for run in runs:
-        assert passed(run) > 150
+        assert passed(run, 600) > least
         skips = [line for line in run.output.splitlines() if line.startswith("SKIPPED")]
         assert [line for line in skips if not CAPABILITY_SKIP.search(line)] == []
 

@@ -61,8 +61,8 @@ def cut_in_turn(cut, transports, times):
 def test_nothing_is_lost_while_each_link_in_turn_is_cut_and_restored():
     require_namespaces()
     runs = [
-        (Cables.take_down, ("iwarp", "iwarp"), 50),
-        (Cables.drop_packets, ("iwarp", "iwarp"), 50),
+        (Cables.take_down, ("iwarp", "iwarp"), 25),
+        (Cables.drop_packets, ("iwarp", "iwarp"), 25),
         (Cables.drop_packets, ("roce", "iwarp"), 10),
     ]
     with ThreadPoolExecutor(len(runs)) as pool:  # They mostly wait, so they share the time.

@@ -14,9 +14,11 @@ FAULTS_OF_RXE = {
 
 
 def target_on(link):
+    ipv6_url = f"{link.transport}://[{link.guest6}]:0?backend=kernel"
     return Target(
         f"{link.transport}://{link.guest}:0?backend=kernel",
-        ipv6_url=f"{link.transport}://[{link.guest6}]:0?backend=kernel",
+        ipv6_url=ipv6_url,
+        second_url=ipv6_url,
         patience=20,
         large=1 << 19,
         many=24,
