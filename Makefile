@@ -89,6 +89,7 @@ bench: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-bench $(VENV)/.extra-te
 	$(BIN)/python bench/lossy_link.py
 	$(BIN)/python bench/lossy_link.py --message 16 --mtus 1500
 	$(BIN)/python bench/dask_transfer.py
+	$(BIN)/python bench/dask_transfer.py --transport shm
 	$(BIN)/python -m bench.rails
 	$(BIN)/python bench/streams.py
 	$(BIN)/python bench/torch_all_reduce.py
