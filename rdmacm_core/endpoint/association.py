@@ -213,6 +213,7 @@ class Association:
         if notice == _native.NOTICE_WANTS_WATCH:
             self._watch()
         elif notice == _native.NOTICE_DONE:
+            self.refresh()  # The notice is ahead of the outcome, and this waits for both.
             self._tell_flusher()
         elif self.first.transport:  # Until it has met the peer, its id's events say more.
             self.refresh()

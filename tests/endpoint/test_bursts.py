@@ -59,10 +59,13 @@ async def burst(address, count, pause=0):
     kept = []
 
     async def client():
+        deadline = time.monotonic() + 2 * PATIENCE
         try:
             kept.append(conn := await aio.connect(address, timeout=2 * PATIENCE))
         except rdma.RdmaError as error:
             return type(error)
+        if time.monotonic() >= deadline:
+            return "a connection, but only once its time was up"
         try:
             return bytes(await conn.recv(2 * PATIENCE))
         except rdma.RdmaError as error:
