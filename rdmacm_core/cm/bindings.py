@@ -20,13 +20,12 @@ class Bindings:
     with the service lock.
     """
 
-    claimed: Binding | None = None
-    _fanout: FanOut | None = None
-
     def __init__(self, choice: Choice, options: dict[Option, Any], upcalls: Upcalls) -> None:
         self.options = options
         """Every binding sees this very dict."""
         self.upcalls = upcalls
+        self.claimed: Binding | None = None
+        self._fanout: FanOut | None = None
         self._choice = choice
 
     @property
@@ -69,7 +68,7 @@ class Bindings:
     def adopt(self, fabric: Fabric, make_child: Callable[[IdOwner], TransportId]) -> Binding:
         """Take the transport's half of a new child. Its reports wait for `go_live`."""
         binding = Binding(fabric, self._choice, self.options, self.upcalls)
-        binding.transport_id = make_child(binding)
+        binding.transport_id = make_child(binding.owner)
         self.claimed = binding
         return binding
 

@@ -39,7 +39,7 @@ def checked_param(
     ece: Ece | None,
 ) -> ConnParam:
     """What "connect" says to the peer, or "accept" in answer to its `request`."""
-    device, datagrams = binding.transport_id.device, binding.qp_type is QpType.UD
+    device, datagrams = binding.transport_id.device, binding.owner.qp_type is QpType.UD
     assert device is not None
     capabilities = device.capabilities
     room = private_data_limit(capabilities, datagrams, call)

@@ -50,29 +50,23 @@ class Attachment(NamedTuple):
         return f"{self.backend} {self.transport}"
 
 
-class Binding:
-    """One transport's half of an id, and the `IdOwner` that it reports to."""
+class Owner:
+    """The `IdOwner` that one transport's half of an id reports to.
 
-    transport_id: TransportId
-    under_wildcard = False
+    It does not lead back to that half, so a closed id's queues do not wait for the collector.
+    """
 
     def __init__(
         self, fabric: Fabric, choice: Choice, options: Mapping[Option, Any], upcalls: Upcalls
     ) -> None:
-        self.fabric = fabric
         self.port_space = choice.port_space
         self.qp_type = choice.qp_type
         self.device_name = choice.device_name
         self.settings: Any = choice.settings_for(fabric)
         self.options = options
-        self._upcalls = upcalls
+        self.under_wildcard = False
+        self._fabric, self._upcalls = fabric, upcalls
         self._held: list[Report] | None = []
-
-    @property
-    def attachment(self) -> Attachment:
-        fabric, device = self.fabric, self.transport_id.device
-        capabilities = (device or fabric.transport).capabilities
-        return Attachment(fabric.plugin.name, fabric.spec.name, device, capabilities)
 
     def report(
         self,
@@ -91,15 +85,40 @@ class Binding:
             self._held.append(report)
 
     def offer(self, make_child: Callable[[IdOwner], TransportId], param: ConnParam) -> bool:
-        return self._upcalls.offer(self.fabric, make_child, param)
+        return self._upcalls.offer(self._fabric, make_child, param)
+
+    def go_live(self) -> None:
+        held, self._held = self._held or (), None
+        for report in held:
+            self._upcalls.report(report)
+
+    def fall_silent(self) -> None:
+        self._upcalls = _NOBODY
+
+
+class Binding:
+    """One transport's half of an id, with its owner."""
+
+    transport_id: TransportId
+
+    def __init__(
+        self, fabric: Fabric, choice: Choice, options: Mapping[Option, Any], upcalls: Upcalls
+    ) -> None:
+        self.fabric, self.owner = fabric, Owner(fabric, choice, options, upcalls)
+
+    @property
+    def attachment(self) -> Attachment:
+        fabric, device = self.fabric, self.transport_id.device
+        capabilities = (device or fabric.transport).capabilities
+        return Attachment(fabric.plugin.name, fabric.spec.name, device, capabilities)
 
     def open(self, address: Address, ask: Callable[[TransportId], None]) -> None:
         """Make an id on the fabric and `ask` it about the address. A failure leaves nothing."""
-        fabric, wanted = self.fabric, self.device_name
-        self.transport_id = fabric.transport.create_id(self)
+        fabric, owner, wanted = self.fabric, self.owner, self.owner.device_name
+        self.transport_id = fabric.transport.create_id(owner)
         try:
             ask(self.transport_id)
-            self.settings.check_backend(fabric.plugin.name, fabric.spec.name)
+            owner.settings.check_backend(fabric.plugin.name, fabric.spec.name)
             if (
                 wanted is not None
                 and (device := self.transport_id.device)
@@ -108,7 +127,7 @@ class Binding:
                 raise RdmaOSError(
                     f"{address} is reached through device {device.name}, not {wanted}", errno.ENODEV
                 )
-            if self.options and Option.ACK_TIMEOUT in self.options:
+            if owner.options and Option.ACK_TIMEOUT in owner.options:
                 fabric.transport.capabilities.require("ack_timeout", str(fabric))
         except BaseException:
             self.close()
@@ -117,12 +136,10 @@ class Binding:
     def go_live(self) -> None:
         """Pass on events from now, starting with those from before the claim was settled."""
         _open_bindings.add(self)
-        held, self._held = self._held or (), None
-        for report in held:
-            self._upcalls.report(report)
+        self.owner.go_live()
 
     def close(self) -> None:
-        self._upcalls = _NOBODY
+        self.owner.fall_silent()
         _open_bindings.discard(self)
         self.transport_id.close()
 

@@ -15,7 +15,7 @@ from rdmacm_core.verbs import (
     QueuePair,
     SharedReceiveQueue,
 )
-from rdmacm_core.verbs.queues import Closeable
+from rdmacm_core.verbs.queues import Closeable, close_newest_first
 
 _FEWEST_RECEIVE_COMPLETIONS = 256
 
@@ -23,14 +23,13 @@ _FEWEST_RECEIVE_COMPLETIONS = 256
 class Queues:
     """It makes whatever the user leaves out, and closes only what it made."""
 
-    qp: QueuePair | None = None
-    send_cq: CompletionQueue | None = None
-    recv_cq: CompletionQueue | None = None
-    pd: ProtectionDomain | None = None
-    _srq: SharedReceiveQueue | None = None
-    _creating_qp = False
-
     def __init__(self, life: Lifecycle) -> None:
+        self.qp: QueuePair | None = None
+        self.send_cq: CompletionQueue | None = None
+        self.recv_cq: CompletionQueue | None = None
+        self.pd: ProtectionDomain | None = None
+        self._srq: SharedReceiveQueue | None = None
+        self._creating_qp = False
         self._life = life
         self._owned: list[Closeable] = []
 
@@ -92,17 +91,13 @@ class Queues:
                 return qp
             finally:
                 self._creating_qp = False
-                _close_newest_first(made)
+                if made:
+                    close_newest_first(made)
 
     def close(self) -> None:
-        _close_newest_first(self._owned)
+        close_newest_first(self._owned)
 
 
 def _check_device(pd: ProtectionDomain | None, device: Device) -> None:
     if pd is not None and pd.device is not device:
         raise InvalidArgument(f"the domain is on device {pd.device.name}, not {device.name}")
-
-
-def _close_newest_first(resources: list[Closeable]) -> None:
-    while resources:
-        resources.pop().close()

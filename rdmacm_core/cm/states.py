@@ -103,11 +103,10 @@ TRANSITIONS: dict[State, dict[E, State]] = {
 class Lifecycle:
     """One id's place in the tables, and why it ended. Change it only with the service lock."""
 
-    state = State.IDLE
-    _cause = ""
-
     def __init__(self) -> None:
+        self.state = State.IDLE
         self.generation = service.generation
+        self._cause = ""
 
     def check(self, call: str) -> None:
         """Raise Linux's errno unless the state allows the call."""

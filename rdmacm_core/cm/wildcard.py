@@ -109,7 +109,7 @@ class FanOut:
     def _open(self, fabric: Fabric, address: Address) -> None:
         endpoint = self._bind(fabric, address.with_port(self.address.port))
         self.endpoints[fabric, address.host] = endpoint
-        endpoint.under_wildcard = True
+        endpoint.owner.under_wildcard = True
         endpoint.go_live()
         if bound := endpoint.transport_id.local_address:
             self.address = self.address.with_port(bound.port)

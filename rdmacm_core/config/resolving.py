@@ -22,7 +22,8 @@ def resolve(
     """Keywords override the target, which overrides the config. A repeat is not checked again."""
     if config is None and not overrides and isinstance(target, EndpointConfig):
         return target
-    key = _key(target), _key(config), _key(dict(overrides)), registry.removals
+    rest = (_key(config), _key(dict(overrides))) if overrides or config is not None else None
+    key = target if type(target) is str else _key(target), rest, registry.removals
     try:
         known = _cache.get(key)
     except TypeError:  # A value cannot be hashed.

@@ -58,26 +58,26 @@ class Association:
     """Made with the service lock, and given its first rail at once."""
 
     first: Rail
-    state = State.CONNECTING
-    cause: RdmaOSError | None = None
-    """Why calls fail: the first of our own close and whatever ended it."""
-    ended: RdmaOSError | None = None
-    """What ended it, which may have come after our close began."""
-    lends = False
-    """One of its rails is on an adapter, which may be shown the regions of a message."""
-    _ending = _reported = False
-    _headcount: Headcount | None = None
-    _silence: SilenceWatch | None = None
-    _observer: Callable[[], object] | None = None
-    _on_flushed: Callable[[], object] | None = None
 
     def __init__(self, config: EndpointConfig, domain: Domain | None) -> None:
         self.config, self.domain, self.framed = config, domain, config.framing == "message"
+        self.state = State.CONNECTING
+        self.cause: RdmaOSError | None = None
+        """Why calls fail: the first of our own close and whatever ended it."""
+        self.ended: RdmaOSError | None = None
+        """What ended it, which may have come after our close began."""
+        self.lends = False
+        """One of its rails is on an adapter, which may be shown the regions of a message."""
         self.rails: list[Rail] = []
         """Those that have not ended, whether or not they are up."""
         self.history = History()
         self.at_end: list[Callable[[], object]] = []
         """Called with the service lock, last first."""
+        self._ending = self._reported = False
+        self._headcount: Headcount | None = None
+        self._silence: SilenceWatch | None = None
+        self._observer: Callable[[], object] | None = None
+        self._on_flushed: Callable[[], object] | None = None
         self.messenger = Messenger(config, self._on_notice)
         self.native = self.messenger.native
         try:
@@ -88,10 +88,8 @@ class Association:
         live.add(self)
 
     def __str__(self) -> str:
-        if not (first := vars(self).get("first")) or not first.transport:
-            return "the connection attempt"
-        local, peer = first.local_address.on(None), first.peer_address.on(None)
-        return f"the {first.backend} {first.transport} connection of {local} with {peer}"
+        has_met = hasattr(self, "first") and self.first.transport
+        return self.first.name_as("connection") if has_met else "the connection attempt"
 
     @property
     def inherited(self) -> bool:
@@ -284,6 +282,11 @@ class Association:
     # The end
 
     @property
+    def is_settled(self) -> bool:
+        """Whether it has ended and a call has said so, which leaves a close nothing to do."""
+        return self._reported and self.ended is not None
+
+    @property
     def owes_only_a_goodbye(self) -> bool:
         """Whether the peer has everything, and there is no rail just now to say so."""
         cut_off = self.rejoins and not self.ended and not any(rail.up for rail in self.rails)
@@ -293,7 +296,7 @@ class Association:
         """None if there is nothing left to do or say, or another caller is closing it."""
         with service.lock:
             self.refresh()
-            if self.state is State.CLOSING or (self.ended and self._reported):
+            if self.state is State.CLOSING or self.is_settled:
                 return None
             if not self.ended:
                 self.state, self.cause = State.CLOSING, _CLOSED_HERE
@@ -358,7 +361,8 @@ class Association:
             self._ending, was_open = True, self.state is State.OPEN
             status = self.messenger.status()
             if not cause or status.state == _native.MESSENGER_ENDED:
-                cause = error_for(status.cause) or self._explain()
+                is_done = self.state is State.CLOSING and not status.in_doubt
+                cause = error_for(status.cause) or (_CLOSED_HERE if is_done else self._explain())
             self.cause = self.cause or cause  # Before the waiters wake.
             if status.state != _native.MESSENGER_ENDED and self._headcount:
                 self._announce_abort()  # Or the peer would wait for a rail to come back.

@@ -72,7 +72,7 @@ class BaseConnection(ABC, Generic[T]):
     def __init__(self, association: Association) -> None:
         self._association = association
         self._native, self._first = association.native, association.first
-        self._transfers: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
+        self._held: weakref.WeakValueDictionary[int, T] | None = None
         cover_worker()
 
     @property
@@ -279,6 +279,15 @@ class BaseConnection(ABC, Generic[T]):
     @abstractmethod
     def _new_transfer(self, claim: Claim, call: str) -> T: ...
 
+    @property
+    def _transfers(self) -> weakref.WeakValueDictionary[int, T]:
+        """Those that the program holds. Most connections have none, so it is made on demand."""
+        if self._held is None:
+            with service.lock:
+                if self._held is None:
+                    self._held = weakref.WeakValueDictionary()
+        return self._held
+
     def _start_held(
         self,
         call: str,
@@ -447,11 +456,13 @@ class Connection(BaseConnection[Transfer]):
         else:  # Neither hold up nor replace the exception that is on its way.
             self._close(0, abruptly=kind is not GeneratorExit)
 
-    @signals.deferring
     def _close(self, timeout: float | None, abruptly: bool) -> None:
-        if closing := self._begin_close(timeout, abruptly):
-            with closing, signals.allowed:
-                closing.farewell.wait(closing.linger)
+        if timeout is None and self._association.is_settled:
+            return self._release_descriptor()
+        with signals.deferred:
+            if closing := self._begin_close(timeout, abruptly):
+                with closing, signals.allowed:
+                    closing.farewell.wait(closing.linger)
 
     def _new_transfer(self, claim: Claim, call: str) -> Transfer:
         return Transfer(self._association, claim, call)

@@ -20,9 +20,11 @@ Target = AddressLike | EndpointConfig | None
 
 def fabrics_for(config: EndpointConfig) -> list[Fabric]:
     """In the order in which to try them. Raises `ConfigError` if a named transport has none."""
-    for entry in config.transports or ():
-        registry.select([entry], config.backend, shortcuts=True)
-    return registry.select(config.transports, config.backend, shortcuts=True)
+    entries, backend = config.transports, config.backend
+    if entries and len(entries) > 1:
+        for entry in entries:
+            registry.select([entry], backend, shortcuts=True)
+    return registry.select(entries, backend, shortcuts=True)
 
 
 def named_transports(config: EndpointConfig) -> set[str]:

@@ -27,6 +27,7 @@ from rdmacm_core.runtime.service import service
 
 _HARMLESS = EventType.ADDR_CHANGE, EventType.TIMEWAIT_EXIT
 _NOWHERE = Address("", opaque=True)
+_UNKNOWN_PEER = Greeting(Kind.ACCEPT)
 _EMPTY_PROBE = 0, 1, 0  # Some iWARP adapters refuse the key 0, even for a READ of nothing.
 
 
@@ -46,24 +47,6 @@ class RailOwner(Protocol):
 class Rail:
     """Made from an id that is routed or has a request. The first of a connection has number 0."""
 
-    ended: RdmaOSError | None = None
-    up = False
-    peer = Greeting(Kind.ACCEPT)
-    """What the peer said. With raw framing it is what we have to assume."""
-    rejoins = False
-    """Both ends allow further rails."""
-    reads = writes = False
-    """What the Messenger itself may post."""
-    transport = backend = ""
-    local_address = peer_address = _NOWHERE
-    path: Hashable = None
-    """Rails that follow each other on one path share a row of `Connection.rails`."""
-    _met = False
-    _lost: Event | None = None
-    _retransmits: int | None = None
-    _keepalive: Keepalive | None = None
-    _observer: Callable[["Rail"], None] | None = None
-
     def __init__(
         self, owner: RailOwner, cm_id: CmId, pd: Pd, initiator: bool, number: int, rank: int
     ) -> None:
@@ -71,15 +54,46 @@ class Rail:
         self.initiator, self.number, self.rank = initiator, number, rank
         self.depths = read_depths(self.config, self.device)
         self.setup: dict[str, float] = {}
+        self.up = False
+        self.ended: RdmaOSError | None = None
+        self.peer = _UNKNOWN_PEER
+        """What the peer said. With raw framing it is what we have to assume."""
+        self.rejoins = False
+        """Both ends allow further rails."""
+        self.reads = self.writes = False
+        """What the Messenger itself may post."""
+        self.transport = self.backend = ""
+        """These and `ends` are known once it has met the peer."""
+        self.ends = _NOWHERE, _NOWHERE
+        """Our address and the peer's, as the transport has them."""
+        self.path: Hashable = None
+        """Rails that follow each other on one path share a row of `Connection.rails`."""
         self._owner, self._cm_id = owner, cm_id
         self._framed = self.config.framing == "message"
+        self._lost: Event | None = None
+        self._retransmits: int | None = None
+        self._keepalive: Keepalive | None = None
+        self._observer: Callable[[Rail], None] | None = None
         self.queues = Queues(
             owner.messenger, cm_id.create_qp, pd.verbs, pd.number, self.config, self._on_change
         )
 
     def __str__(self) -> str:
-        local, peer = self.local_address.on(None), self.peer_address.on(None)
-        return f"the {self.backend} {self.transport} rail of {local} with {peer}"
+        return self.name_as("rail")
+
+    def name_as(self, noun: str) -> str:
+        local, peer = self.ends
+        return (
+            f"the {self.backend} {self.transport} {noun} of {local.on(None)} with {peer.on(None)}"
+        )
+
+    @property
+    def local_address(self) -> Address:
+        return self.ends[0].on(self.transport or None)
+
+    @property
+    def peer_address(self) -> Address:
+        return self.ends[1].on(self.transport or None)
 
     def retransmits(self) -> int | None:
         if not self.ended:
@@ -128,18 +142,15 @@ class Rail:
             rejoins=self.rejoins,
         )
         self.transport, self.backend = cm_id.transport or "", cm_id.backend or ""
-        self.report_as(cm_id.local_address or _NOWHERE, cm_id.peer_address or _NOWHERE)
-        self._met = True
+        self.ends = cm_id.local_address or _NOWHERE, cm_id.peer_address or _NOWHERE
         cm_id.migrate(DirectChannel(self.on_cm_event))
-
-    def report_as(self, local: Address, peer: Address) -> None:
-        """Show the user these addresses."""
-        self.local_address, self.peer_address = local.on(self.transport), peer.on(self.transport)
 
     @property
     def ready(self) -> bool:
         """Whether the client has committed, by all that has arrived so far."""
-        if not self.queues.status().committed and not self.ended:
+        if self.queues.status().committed:
+            return True
+        if not self.ended:
             self.queues.catch_up()
         return self.queues.status().committed
 
@@ -160,7 +171,7 @@ class Rail:
     def keep_alive(self) -> None:
         if self.reads and not self.ended:
             iwarp = self.device.capabilities.active_sends_first
-            early = iwarp and self.initiator and self._framed and not self.peer_address.is_loopback
+            early = iwarp and self.initiator and self._framed and not self.ends[1].is_loopback
             held = iwarp and not self.initiator
             self._keepalive = Keepalive(self.queues, self.config, self.end, early, held)
 
@@ -177,7 +188,7 @@ class Rail:
 
     def refresh(self) -> None:
         """Take note of the state that the Messenger has the rail in."""
-        if self.ended or not self._met:  # Until then the id's own events say more.
+        if self.ended or not self.transport:  # Until it has met, the id's events say more.
             return
         state = self.queues.status().state
         if state >= _native.RAIL_LOST:

@@ -27,10 +27,8 @@ class Reach:
         self.pds: list[Pd] = []
         """Those of the rails that it has had. The list is replaced, and never changed."""
         self._all_pds.join()
-        self._sources, self._sinks = (
-            weakref.WeakSet[Registration](),
-            weakref.WeakSet[Registration](),
-        )
+        self._pinned: dict[bool, weakref.WeakSet[Registration]] = {}
+        """What our own requests have used, by whether as a sink."""
 
     def pd_on(self, device: Device) -> Pd:
         return self._all_pds.on(device)
@@ -40,11 +38,10 @@ class Reach:
         if pd in self.pds:
             return
         self.pds = [*self.pds, pd]
-        for sink, used in (True, self._sinks), (False, self._sources):
-            with self.registrar.lock:
-                registrations = list(used) if used else []
-            for registration in registrations:
-                try_pin(partial(registration.pin, sink=sink), pd)
+        with self.registrar.lock:
+            pinned = [(each, sink) for sink, some in self._pinned.items() for each in some]
+        for registration, sink in pinned:
+            try_pin(partial(registration.pin, sink=sink), pd)
 
     def serve(self, messenger: Messenger, pd: Pd) -> None:
         """The peer may ask for keys there from now on."""
@@ -54,14 +51,13 @@ class Reach:
 
     def pin(self, registration: Registration, *, sink: bool) -> None:
         """Make it fit for our own requests, on every rail that there is or will be."""
-        used = self._sinks if sink else self._sources
-        if registration in used:
+        if registration in self._pinned.get(sink, ()):
             return
         pds = None
         while pds is not self.pds:  # A rail may join meanwhile.
             on_each(pds := self.pds, partial(registration.pin, sink=sink))
             with self.registrar.lock:
-                used.add(registration)
+                self._pinned.setdefault(sink, weakref.WeakSet()).add(registration)
 
     def parts(self, buffers: Buffers, *, writable: bool, lend: bool) -> tuple[Any, bool]:
         """A message's buffers as a Messenger takes them, and whether any comes with its keys."""

@@ -83,12 +83,13 @@ class History:
 
     def add(self, rail: Rail) -> None:
         """It has come up."""
-        ends = rail.transport, rail.local_address.host, rail.peer_address.host
-        path = self._of_rail[rail] = self._paths.setdefault(rail.path or ends, _Path(rail))
+        key = rail.path or (rail.transport, rail.ends[0].host, rail.ends[1].host)
+        path = self._of_rail[rail] = self._paths.setdefault(key, _Path(rail))
         path.latest = rail
         path.open.append(rail)
-        for key in [key for key, it in self._paths.items() if not it.open][:-MAX_PATHS]:
-            del self._paths[key]
+        if len(self._paths) > MAX_PATHS:
+            for unused in [key for key, it in self._paths.items() if not it.open][:-MAX_PATHS]:
+                del self._paths[unused]
 
     def note_end(self, rail: Rail) -> None:
         if path := self._of_rail.pop(rail, None):

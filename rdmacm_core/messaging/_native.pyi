@@ -162,26 +162,20 @@ class Messenger:
 class Rail:
     def __new__(
         cls,
-        *,
         messenger: Messenger,
-        handles: tuple[int, int, int, int],
         serial: int,
-        slots: _Memory,
-        send_ring: _Memory,
-        probe_sink: _Memory,
-        slot_size: int,
-        slot_count: int,
-        credits: int,
-        send_depth: int,
-        max_inline: int,
-        max_frame: int,
-        max_request: int,
-        transfer_budget: int,
+        handles: tuple[int, int, int, int, int],
+        sizes: tuple[int, ...],
+        memory: tuple[_Memory, _Memory, _Memory],
         device: int,
         relaxed: bool,
         exposes_sinks: bool,
+        /,
     ) -> Rail:
-        """With handles of 0, it posts to the rings."""
+        """`handles` are what `give_to_messenger` returns; with four zeros it posts to the rings.
+
+        `sizes` are `Layout.for_messenger`. `memory` is the slots, the send ring and the probe sink.
+        """
 
     def meet(
         self,

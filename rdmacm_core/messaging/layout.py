@@ -35,12 +35,17 @@ class Layout(NamedTuple):
     credits: int
     send_depth: int
     max_frame: int
+    max_request: int
+    transfer_budget: int
     max_inline: int
     """What the queue pair is asked for."""
     ring_size: int
     pool_size: int
-    max_request: int
-    transfer_budget: int
+
+    @property
+    def for_messenger(self) -> tuple[int, ...]:
+        """The fields down to `transfer_budget`."""
+        return self[:7]
 
     @property
     def slots_size(self) -> int:
@@ -79,11 +84,11 @@ def layout_for(config: EndpointConfig, device: Device) -> Layout:
         credits=credits,
         send_depth=depth,
         max_frame=max_frame,
+        max_request=min(4 * MIB, capabilities.max_transfer_size),
+        transfer_budget=4 * MIB if pinned else 2 * MIB,
         max_inline=_PINNED_INLINE if pinned else max_frame,
         ring_size=ring_size if pinned else 0,
         pool_size=_LARGEST_POOL if limit is None else min(limit // 32, _LARGEST_POOL),
-        max_request=min(4 * MIB, capabilities.max_transfer_size),
-        transfer_budget=4 * MIB if pinned else 2 * MIB,
     )
 
 

@@ -58,12 +58,11 @@ def error_for(cause: Cause) -> RdmaOSError | None:
 class Messenger:
     """`on_notice` gets the notices that are not about memory."""
 
-    _rest_timer: Timer | None = None
-
     def __init__(self, config: EndpointConfig, on_notice: Callable[[int], object]) -> None:
         self.pools: list[Pools] = []
         """Those of its rails."""
         self._on_notice = on_notice
+        self._rest_timer: Timer | None = None
         self.serial = events.subscribe(self)
         try:
             self.native = _native.Messenger(
@@ -76,7 +75,7 @@ class Messenger:
             raise
 
     def status(self) -> Status:
-        return Status._make(self.native.status())
+        return tuple.__new__(Status, self.native.status())
 
     def close(self) -> None:
         """End, and use no queue any more. The rails' queue pairs may then be closed."""

@@ -21,6 +21,9 @@ from rdmacm_core.verbs.buffers import address_of
 
 log = ThrottledLog(logging.getLogger("rdmacm.endpoint"))
 
+Memory = tuple[int, int, int, int, int]
+"""As `struct memory` in messenger.h."""
+
 WRITABLE = Access.LOCAL_WRITE | Access.REMOTE_WRITE
 _SMALLEST_POOL = 8 * KIB
 _RETRY = 0.1
@@ -45,10 +48,13 @@ def map_region(pd: ProtectionDomain, size: int, access: Access) -> MemoryRegion:
     return pd.register_view(memoryview(memory), access)
 
 
-def describe(region: MemoryRegion, start: int, length: int) -> tuple[int, int, int, int, int]:
-    """Part of a region as a `struct memory`."""
-    place = address_of(region.view) + start
-    return place, length, region.address + start, region.lkey, region.rkey
+def describe(region: MemoryRegion) -> Memory:
+    return address_of(region.view), region.length, region.address, region.lkey, region.rkey
+
+
+def part_of(memory: Memory, start: int, length: int) -> Memory:
+    place, _, address, lkey, rkey = memory
+    return place + start, length, address + start, lkey, rkey
 
 
 def reclaim_pools() -> bool:
@@ -103,7 +109,7 @@ class Pools:
             region = self._map(max(least, _SMALLEST_POOL), WRITABLE if written else Access.NONE)
             self._regions[pool] = region
             _holders.add(self)
-        self._rail.provide(pool, describe(region, 0, region.length))
+        self._rail.provide(pool, describe(region))
 
     def _map(self, least: int, access: Access) -> MemoryRegion:
         size = max(self._size, least)

@@ -7,7 +7,7 @@ pair's own. The service lock guards all but `native`.
 import errno
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from rdmacm_core.config import EndpointConfig
@@ -17,15 +17,18 @@ from rdmacm_core.messaging.layout import KIB, layout_for
 from rdmacm_core.messaging.messenger import Cause, Messenger, error_for
 from rdmacm_core.messaging.pools import (
     WRITABLE,
+    Memory,
     Pools,
     describe,
     exposes_sinks,
     map_region,
+    part_of,
     reclaim_pools,
 )
 from rdmacm_core.messaging.rings import Rings, needs_rings
 from rdmacm_core.soft.event_relay import events
 from rdmacm_core.verbs import Access, ProtectionDomain, QueuePair, WcStatus
+from rdmacm_core.verbs.queues import Closeable, close_newest_first
 
 _LIMIT_REACHED = errno.ENOMEM, errno.EPERM
 
@@ -60,10 +63,6 @@ class Queues:
     """`create_qp` is an id's. `device` is the number by which regions know the PD's keys."""
 
     native: _native.Rail
-    probe_target: tuple[int, int] | None = None
-    """The address and key of a byte for the peer's probes to read, if the device needs one."""
-    _rings: Rings | None = None
-    _stopped = False
 
     def __init__(
         self,
@@ -75,12 +74,21 @@ class Queues:
         on_change: Callable[[], object],
     ) -> None:
         self.layout = layout_for(config, pd.device)
+        self.probe_target: tuple[int, int] | None = None
+        """The address and key of a byte for the peer's probes to read, if the device needs one."""
         self._messenger, self._on_change = messenger, on_change
+        self._rings: Rings | None = None
+        self._stopped = False
+        self._serial = 0
+        self._made: list[Closeable] = []
         while True:
             try:
                 return self._open(create_qp, pd, device)
-            except RdmaOSError as error:
-                if error.errno not in _LIMIT_REACHED or not pd.device.capabilities.pins_memory:
+            except BaseException as error:
+                self._release()
+                if not isinstance(error, RdmaOSError) or error.errno not in _LIMIT_REACHED:
+                    raise
+                if not pd.device.capabilities.pins_memory:
                     raise
                 if not reclaim_pools():
                     raise RdmaOSError(f"{error}. {self._cost()}", error.errno) from error
@@ -94,60 +102,61 @@ class Queues:
 
     def _open(self, create_qp: Callable[..., QueuePair], pd: ProtectionDomain, device: int) -> None:
         layout, messenger, capabilities = self.layout, self._messenger, pd.device.capabilities
-        with ExitStack() as undo:
-            size = layout.slots_size + layout.ring_size
-            sink = arena = undo.enter_context(map_region(pd, size + 1, Access.LOCAL_WRITE))
-            if exposes_sinks(capabilities) or capabilities.needs_probe_target:
-                sink = undo.enter_context(map_region(pd, 2, WRITABLE | Access.REMOTE_READ))
-            if capabilities.needs_probe_target:
-                self.probe_target = sink.address, sink.rkey
-            cq = undo.enter_context(pd.device.create_cq(layout.slot_count + layout.send_depth))
-            self.qp = qp = create_qp(
-                pd,
-                send_cq=cq,
-                recv_cq=cq,
-                max_send_wr=layout.send_depth,
-                max_recv_wr=layout.slot_count,
-                max_inline_data=layout.max_inline,
-            )
-            undo.callback(qp.close)
-            serial = events.subscribe(self)
-            undo.callback(events.unsubscribe, serial)
-            table = None if needs_rings(qp) else qp.give_to_messenger()
-            self.movable = table is not None and capabilities.movable_regions
-            """Whether a call can take any buffer back from the backend at once."""
-            self.native = _native.Rail(
-                messenger=messenger.native,
-                handles=table[:4] if table else (0, 0, 0, 0),
-                serial=serial,
-                slots=describe(arena, 0, layout.slots_size),
-                send_ring=describe(arena, layout.slots_size, layout.ring_size),
-                probe_sink=describe(sink, sink.length - 1, 1),
-                slot_size=layout.slot_size,
-                slot_count=layout.slot_count,
-                credits=layout.credits,
-                send_depth=layout.send_depth,
-                max_inline=table[4] if table else layout.max_inline,
-                max_frame=layout.max_frame,
-                max_request=layout.max_request,
-                transfer_budget=layout.transfer_budget,
-                device=device,
-                relaxed=capabilities.relaxed_ordering,
-                exposes_sinks=exposes_sinks(capabilities),
-            )
-            if not table:
-                try:
-                    self._rings = Rings(self.native, qp, cq)
-                except BaseException:
-                    self.native.lose()
-                    self.native.shut()
-                    raise
-            self.pools = Pools(self.native, pd, layout.pool_size, messenger.try_rest)
-            messenger.pools.append(self.pools)
-            self._release = undo.pop_all().close
+        memory = self._map(pd)
+        self._made.append(cq := pd.device.create_cq(layout.slot_count + layout.send_depth))
+        self.qp = qp = create_qp(
+            pd,
+            send_cq=cq,
+            recv_cq=cq,
+            max_send_wr=layout.send_depth,
+            max_recv_wr=layout.slot_count,
+            max_inline_data=layout.max_inline,
+        )
+        self._made.append(qp)
+        self._serial = events.subscribe(self)
+        handles = None if needs_rings(qp) else qp.give_to_messenger()
+        self.movable = handles is not None and capabilities.movable_regions
+        """Whether a call can take any buffer back from the backend at once."""
+        self.native = _native.Rail(
+            messenger.native,
+            self._serial,
+            handles or (0, 0, 0, 0, layout.max_inline),
+            layout.for_messenger,
+            memory,
+            device,
+            capabilities.relaxed_ordering,
+            exposes_sinks(capabilities),
+        )
+        if not handles:
+            try:
+                self._rings = Rings(self.native, qp, cq)
+            except BaseException:
+                self.native.lose()
+                self.native.shut()
+                raise
+        self.pools = Pools(self.native, pd, layout.pool_size, messenger.try_rest)
+        messenger.pools.append(self.pools)
+
+    def _map(self, pd: ProtectionDomain) -> tuple[Memory, Memory, Memory]:
+        """The receive slots, the send ring, and the byte in which a probe lands."""
+        slots, ring = self.layout.slots_size, self.layout.ring_size
+        capabilities = pd.device.capabilities
+        self._made.append(region := map_region(pd, slots + ring + 1, Access.LOCAL_WRITE))
+        arena = describe(region)
+        sink = part_of(arena, slots + ring, 1)
+        if exposes_sinks(capabilities) or capabilities.needs_probe_target:
+            self._made.append(region := map_region(pd, 2, WRITABLE | Access.REMOTE_READ))
+            sink = part_of(describe(region), 1, 1)
+        if capabilities.needs_probe_target:
+            self.probe_target = region.address, region.rkey
+        return part_of(arena, 0, slots), part_of(arena, slots, ring), sink
+
+    def _release(self) -> None:
+        events.unsubscribe(self._serial)
+        close_newest_first(self._made)
 
     def status(self) -> RailStatus:
-        return RailStatus._make(self.native.status())
+        return tuple.__new__(RailStatus, self.native.status())
 
     def catch_up(self) -> None:
         """Send what waits to go, and handle what has arrived."""
@@ -195,7 +204,7 @@ class Queues:
         self._release()
         self.pools.drop()
         self._messenger.pools.remove(self.pools)
-        del self._on_change, self._release
+        del self._on_change
 
     def on_event(self, code: int, detail: int) -> None:
         """A notice from the Messenger."""

@@ -1,4 +1,4 @@
-"""What the service holds open while its thread runs: two epolls, two bells and an alarm."""
+"""What the service holds open while its thread runs: two epolls, three bells and an alarm."""
 
 import ctypes
 import os
@@ -31,10 +31,13 @@ class Descriptors:
             stack.callback(os.close, self.thread_bell)
             self.caller_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             stack.callback(os.close, self.caller_bell)
+            self.native_bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, self.native_bell)
             self.alarm = _open_alarm()
             stack.callback(os.close, self.alarm)
             self.outer.register(self.alarm, select.EPOLLIN | select.EPOLLET)
             self.inner.register(self.caller_bell, select.EPOLLIN)
+            self.inner.register(self.native_bell, select.EPOLLIN)
             self.outer.register(self.thread_bell, select.EPOLLIN)
             self.outer.register(self.inner, select.EPOLLIN)
             self.close = stack.pop_all().close

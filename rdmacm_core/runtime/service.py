@@ -193,6 +193,18 @@ class Service:
                     self._open.inner.unregister(fd)
                     self._note_idle()
 
+    def open_native_bell(self, callback: Callback) -> int:
+        """Lend out the one eventfd that C may ring for a callback. Call it with the lock."""
+        bell = (self._open or self._start()).native_bell
+        self._readers[bell] = callback
+        return bell
+
+    def close_native_bell(self) -> None:
+        """Take it back, once it is not readable and C has let go of it. Call it with the lock."""
+        assert self._open
+        del self._readers[self._open.native_bell]
+        self._note_idle()
+
     def add_poller(self, poller: Callable[[bool], object]) -> None:
         """Let a caller that waits for an event do a transport's work in its place.
 

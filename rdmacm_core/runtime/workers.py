@@ -14,7 +14,12 @@ log = logging.getLogger("rdmacm")
 LINGER = 0.05
 """Seconds that an idle thread waits for more work, so a busy loop does not restart it."""
 
-_local = threading.local()
+
+class _Local(threading.local):
+    ours = False
+
+
+_local = _Local()
 
 
 def start_thread(target: Callable[[], None], name: str) -> None:
@@ -28,7 +33,7 @@ def start_thread(target: Callable[[], None], name: str) -> None:
 
 
 def on_library_thread() -> bool:
-    return getattr(_local, "ours", False)
+    return _local.ours
 
 
 class Pool:

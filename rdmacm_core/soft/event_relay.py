@@ -20,24 +20,17 @@ class AsyncListener(Protocol):
 
 
 class _Events:
-    """Holds a descriptor while it has listeners. Guarded by the service lock."""
+    """Holds the service's bell while it has listeners. Guarded by the service lock."""
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)
         self._listeners: dict[int, weakref.ref[Listener | AsyncListener]] = {}
-        self._bell = -1
         self._event = ffi.new("uint64_t[4]")
         os.register_at_fork(after_in_child=self._listeners.clear)
 
     def subscribe(self, listener: Listener | AsyncListener) -> int:
         if not self._listeners:
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            try:
-                service.add_reader(self._bell, self.deliver)
-            except BaseException:
-                os.close(self._bell)
-                raise
-            lib.soft_events_ring(self._bell)
+            lib.soft_events_ring(service.open_native_bell(self.deliver))
         serial = next(self._serials)
         self._listeners[serial] = weakref.ref(listener)
         return serial
@@ -45,8 +38,7 @@ class _Events:
     def unsubscribe(self, serial: int) -> None:
         if self._listeners.pop(serial, None) and not self._listeners:
             lib.soft_events_ring(-1)
-            service.remove_reader(self._bell)
-            os.close(self._bell)
+            service.close_native_bell()
 
     def deliver(self) -> None:
         while self._listeners and lib.soft_events_take(self._event):

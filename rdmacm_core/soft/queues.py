@@ -1,6 +1,7 @@
 """Queue pairs of the soft backends: checks, then packing for C."""
 
 import functools
+import operator
 import struct
 from typing import Any
 
@@ -73,8 +74,9 @@ class SoftQueuePair(QueuePair):
         self._capabilities = capabilities = pd.device.capabilities
         sizes = [init.max_send_wr, init.max_recv_wr, init.max_send_sge, init.max_recv_sge]
         limits = [capabilities.max_queue_depth] * 2 + [min(capabilities.max_sge, MAX_SGE)] * 2
-        for name, size, limit in zip(QpInit._fields[3:7], sizes, limits, strict=True):
-            check_range(name, size, 0, limit)
+        if min(sizes) < 0 or any(map(operator.gt, sizes, limits)):
+            for name, size, limit in zip(QpInit._fields[3:7], sizes, limits, strict=True):
+                check_range(name, size, 0, limit)
         check_range("max_inline_data", init.max_inline_data, 0, MAX_INLINE)
         tracing()
         self.pd, self.init, self.qp_num = pd, init, qp_num
@@ -123,10 +125,9 @@ class SoftQueuePair(QueuePair):
         self.set_state(QpState.ERR)
 
     def give_to_messenger(self) -> tuple[int, int, int, int, int]:
-        assert isinstance(self.init.send_cq, SoftCompletionQueue)
-        lib.soft_qp_cork(self.native, True)
-        pointers = lib.soft_verbs_table(), self.native, self.init.send_cq.native, self.pd.native
-        table, qp, cq, pd = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)
+        handles = ffi.new("uintptr_t[4]")
+        self._checked(lib.soft_qp_give_to_messenger(self.native, handles))
+        table, qp, cq, pd = handles
         return table, qp, cq, pd, self._max_inline
 
     def post_send(self, *requests: SendRequest) -> None:
@@ -240,7 +241,7 @@ class SoftQueuePair(QueuePair):
         return result
 
     def close(self) -> None:
-        if self._generation == service.generation:
+        if self._serial and self._generation == service.generation:
             with service.lock:
                 lib.soft_qp_close(self.native)
                 events.unsubscribe(self._serial)

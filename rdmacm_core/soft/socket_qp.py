@@ -39,7 +39,7 @@ class SocketQueuePair(SoftQueuePair):
 
     def close(self) -> None:
         super().close()
-        if self._generation == service.generation:
+        if self.on_end and self._generation == service.generation:
             with service.lock:
                 self._end()
 

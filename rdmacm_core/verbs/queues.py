@@ -22,6 +22,16 @@ class Closeable(ABC):
         self.close()
 
 
+def close_newest_first(resources: list[Closeable]) -> None:
+    """Empty the list. One that raises does not keep the older ones open."""
+    try:
+        while resources:
+            resources.pop().close()
+    finally:
+        if resources:
+            close_newest_first(resources)
+
+
 class AddressHandle(Closeable):
     """The way to a datagram's receiver, from `create_ah` or `create_reply_ah`."""
 

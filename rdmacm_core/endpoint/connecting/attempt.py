@@ -39,10 +39,11 @@ _RESOLVE_TIMEOUT = 10.0
 _SLOW_FAILURE = 0.2
 """Seconds. A quicker failure is cheaper to meet again than to be wrong about."""
 _CHALLENGEABLE = Kind.REQUEST, Kind.KNOCK
+_NO_ANSWER = Greeting(Kind.ACCEPT)
 _UNPROVEN = "the listener did not prove that it knows the secret"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ask:
     """What an attempt's request is to say."""
 
@@ -63,36 +64,34 @@ class Challenged(Exception):
 class Attempt:
     """Its steps follow its id's events, in the order of the methods here. None of them waits."""
 
-    cm_id: CmId | None = None
-    association: Association | None = None
-    rail: Rail | None = None
-    session: Session | None = None
-    answer = Greeting(Kind.ACCEPT)
-    """The listener's, once it has come. With raw framing it has only the private data."""
-    error: RdmaOSError | None = None
-    device = ""
-    """The name of the one that it sets out from, once that is known."""
-    claimed = False
-    """Its fabric has taken the address as its own."""
-    found_nobody = False
-    """The peer's host has said that nothing listens there."""
-    refusal: int | None = None
-    """The kind of the greeting with which the listener has turned it down."""
-    is_routed = is_ending = was_passed_over = False
-    is_awaited = True
-    fallbacks: Sequence["Attempt"] = ()
-    """Those that start only if it fails."""
     _exchange: Exchange
-    _led_by: "Attempt | None" = None
-    _began = _ended = _step_began = 0.0
-    _depth = 0
 
     def __init__(self, config: EndpointConfig, ask: Ask, path: Path) -> None:
         self.config, self.ask, self.path = config, ask, path
+        self.cm_id: CmId | None = None
+        self.association: Association | None = None
+        self.rail: Rail | None = None
+        self.session: Session | None = None
+        self.answer = _NO_ANSWER
+        """The listener's, once it has come. With raw framing it has only the private data."""
+        self.error: RdmaOSError | None = None
+        self.device = path.nic.device if path.nic else ""
+        """The name of the one that it sets out from, once that is known."""
+        self.claimed = False
+        """Its fabric has taken the address as its own."""
+        self.found_nobody = False
+        """The peer's host has said that nothing listens there."""
+        self.refusal: int | None = None
+        """The kind of the greeting with which the listener has turned it down."""
+        self.is_routed = self.is_ending = self.was_passed_over = False
+        self.is_awaited = True
+        self.fallbacks: Sequence[Attempt] = ()
+        """Those that start only if it fails."""
         self._framed = config.framing == "message"
+        self._led_by: Attempt | None = None
         self._steps: dict[str, float] = {}
-        if path.nic:
-            self.device = path.nic.device
+        self._began = self._ended = self._step_began = 0.0
+        self._depth = 0
 
     def __str__(self) -> str:
         return f"{self.path.fabric} to {self.path.address.on(None)}"
@@ -120,7 +119,8 @@ class Attempt:
             self.was_passed_over = True
             raise
         self.claimed = cm_id.backend is not None
-        self.device = cm_id.device.name if cm_id.device else self.device
+        if device := cm_id.device:
+            self.device = device.name
 
     def resolve_route(self) -> None:
         assert self.cm_id and self.cm_id.device

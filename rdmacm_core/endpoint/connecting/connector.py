@@ -13,7 +13,6 @@ import errno
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 from rdmacm_core.config import EndpointConfig, resolve
@@ -41,7 +40,7 @@ from rdmacm_core.runtime import signals
 from rdmacm_core.runtime.service import service
 from rdmacm_core.runtime.waiting import Bell, deadline_after
 from rdmacm_core.transport.contract import NotMine
-from rdmacm_core.transport.registry import note_fallback
+from rdmacm_core.transport.registry import Fabric, note_fallback
 from rdmacm_core.verbs import BufferLike, as_bytes
 
 log = logging.getLogger("rdmacm.endpoint")
@@ -76,17 +75,21 @@ class Connector:
         data = data if type(data) is bytes else bytes(as_bytes(data))
         self._timeout = config.connect_timeout if timeout is None else timeout
         self._deadline = deadline_after(self._timeout)
-        fabrics = fabrics_for(config)
-        absent = {fabric: why for fabric in fabrics if (why := fabric.transport.why_absent())}
-        # If all are absent they are asked anyway, since their refusals say more.
-        self._absent = absent if len(absent) < len(fabrics) else {}
-        fabrics = [fabric for fabric in fabrics if fabric not in self._absent]
+        fabrics, has_adapter = [], False
+        self._absent: dict[Fabric, str] = {}
+        for fabric in fabrics_for(config):
+            if why := fabric.transport.why_absent():
+                self._absent[fabric] = why
+            else:
+                fabrics.append(fabric)
+                has_adapter |= fabric.spec.name == "kernel"
+        if not fabrics:  # Then they are asked anyway, since their refusals say more.
+            fabrics, self._absent = list(self._absent), {}
         secret = next(iter(config.load_secrets()), b"")
         kind = Kind.PING if ping else Kind.KNOCK if secret and domain else Kind.REQUEST
-        has_adapter = any(fabric.spec.name == "kernel" for fabric in fabrics)
         asks = config.rails > 1 or config.reconnect or (has_adapter and not why_pinned(config))
         seat, ask = Seat(config, domain), Ask(kind, data, secret)
-        self._plan = Plan(seat, ask, config.addresses, fabrics, asks, self._deadline)
+        self._plan = Plan(seat, ask, config.addresses, fabrics, has_adapter, asks, self._deadline)
         self._winner: Attempt | None = None
         self._confirmation: Operation | None = None
         """A flush of the winner, which the listener may have dropped."""
@@ -247,7 +250,10 @@ def ping(config: EndpointConfig, timeout: float | None = None) -> Connection:
 
 
 def _drive(connector: Connector) -> Connection:
-    with closing(connector):
+    try:
         while (association := connector.step()) is None:
             connector.bell.wait(connector.has_news, connector.wake_at)
-        return Connection(association)
+    except BaseException:
+        connector.close()
+        raise
+    return Connection(association)

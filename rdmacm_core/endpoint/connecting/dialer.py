@@ -187,7 +187,7 @@ class _Dialer:
         seat = Seat(self._config, None, self._association, self._last_number)
         ask = Ask(Kind.JOIN, Join(self._session.id, seat.number).encode(), self._session.key)
         deadline = now + self._patience_with(slot)
-        plan = Plan(seat, ask, [slot.path], [slot.path.fabric], True, deadline)
+        plan = Plan(seat, ask, [slot.path], [slot.path.fabric], False, True, deadline)
         self._dials[slot] = _Dial(Race(plan, 0, False, self._step_soon), deadline)
         self._schedule.on_dial(slot, now)
         self._advance(slot)

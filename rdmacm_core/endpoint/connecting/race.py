@@ -63,6 +63,8 @@ class Plan(NamedTuple):
     targets: Sequence[Address | Path]
     fabrics: Sequence[Fabric]
     """Those on which an address is tried."""
+    has_adapter: bool
+    """One of those is an adapter's, so that it is worth a warning if another wins."""
     asks_for_paths: bool
     deadline: float
 
@@ -190,6 +192,13 @@ class Race:
         attempt.resolve_addr(self._channel, self._sources)
         if not attempt.claimed or attempt.ask is not self._plan.ask:
             return
+        if self._waiting:
+            self._set_aside_twins(attempt)
+        if attempt.has_failed_lately():
+            attempt.is_awaited, self._next_start = False, 0
+
+    def _set_aside_twins(self, attempt: Attempt) -> None:
+        """Take those out of the race that would only reach the same listener again."""
         fabric, address, _ = attempt.path
         later = [it for it in self._waiting if isinstance(it, Attempt) and it.ask is attempt.ask]
         later = [it for it in later if it.path.address == address]
@@ -199,8 +208,6 @@ class Race:
             later = [it for it in later if it.path.fabric.plugin is fabric.plugin]
         for other in later:
             self._waiting.remove(other)
-        if attempt.has_failed_lately():
-            attempt.is_awaited, self._next_start = False, 0
 
     # An attempt's steps
 
@@ -329,7 +336,7 @@ class Race:
                 attempt.is_ending = True
         if self._patient and len(self.started) > 1:
             self._note_setbacks(attempt)
-        if attempt.ask.kind is not Kind.JOIN:
+        if self._plan.has_adapter:
             why_idle = partial(why_client_left_idle, attempt, self.started, self._suggested)
             warn_of_idle_adapters(self._config, rail, why_idle)
         self.close()

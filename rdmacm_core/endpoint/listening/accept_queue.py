@@ -27,11 +27,10 @@ from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.association import Association
 from rdmacm_core.endpoint.greeting import MAX_ATTEMPTS, RACING, Greeting, Kind, refusal
-from rdmacm_core.endpoint.idle_adapters import warn_of_idle_adapters
 from rdmacm_core.endpoint.listening.admission import Admission, admit_rail
 from rdmacm_core.endpoint.listening.binding import Roots
 from rdmacm_core.endpoint.listening.handshake import Arrival, Handshake, HandshakeState, turn_down
-from rdmacm_core.endpoint.listening.idleness import why_listener_left_idle
+from rdmacm_core.endpoint.listening.idleness import IdleWatch
 from rdmacm_core.endpoint.listening.pings import KNOCK, Pings
 from rdmacm_core.endpoint.listening.screening import Screen, TurnedAway, check_address, read_request
 from rdmacm_core.endpoint.memory import Domain
@@ -67,6 +66,7 @@ class AcceptQueue:
         self._screen = Screen(config)
         self._admission = Admission()
         self._pings = Pings(config)
+        self._idle_watch = IdleWatch(config)
         self._config = config
         # These two are ordered sets, oldest first.
         self._pending: OrderedDict[Handshake, None] = OrderedDict()
@@ -244,7 +244,8 @@ class AcceptQueue:
         return min(self._config.max_handshakes, max(self._connections_left(), 1))
 
     def _may_accept(self) -> bool:
-        return bool(self._pending) and len(self._accepting) < self._places()
+        accepting = len(self._accepting)
+        return bool(self._pending) and (not accepting or accepting < self._places())
 
     # Outcomes
 
@@ -257,8 +258,7 @@ class AcceptQueue:
         self.outcomes[handshake.state] += 1
         if association := handshake.winner:
             self._last_success = time.monotonic()
-            why_idle = functools.partial(why_listener_left_idle, handshake.greeting, self.roots)
-            warn_of_idle_adapters(self._config, association.first, why_idle)
+            self._idle_watch.on_connection(association.first, handshake.greeting, self.roots)
             if not association.ended:
                 self.connections.add(association)
                 association.at_end.append(functools.partial(self.connections.discard, association))

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
+from rdmacm_core.address import Address
 from rdmacm_core.cm.id import CmId, Event
 from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.association import Association
@@ -54,6 +55,8 @@ class HandshakeState(Enum):
     FAILED = auto()
     """The client left or stalled, or its connection could not be set up."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
 
 class Arrival(NamedTuple):
     """An attempt that has not been answered. Raw framing has no exchange."""
@@ -81,13 +84,12 @@ class Handshake:
     ) -> None:
         """`roots` are the listener's ids, whose addresses it may suggest."""
         first = request.id
-        assert first.peer_address and first.local_address and first.device
+        local, peer, device = first.local_address, first.peer_address, first.device
+        assert local and peer and device
         self.state = HandshakeState.PENDING
         self.greeting = exchange.request if exchange else None
         self.private_data = (self.greeting or request).private_data
         self.transport, self.backend = first.transport or "", first.backend or ""
-        self.peer_address = first.peer_address.on(self.transport)
-        self.local_address = first.local_address.on(self.transport)
         self.attempts = 0
         self.keys: list[bytes] = []
         """Those that our answers have given, under which further attempts may come."""
@@ -99,7 +101,8 @@ class Handshake:
         self.last_word: Greeting | None = None
         """The reply for attempts that come after the finish. With none, they start afresh."""
         self.arrived_at = self.accepted_at = time.monotonic()
-        self._config, self._capabilities = config, first.device.capabilities
+        self._config, self._capabilities = config, device.capabilities
+        self._local, self._peer = local, peer
         self._on_finish, self._roots = on_finish, roots
         self._proven = bool(exchange and exchange.proven)
         self._requests: dict[CmId, Arrival] = {}
@@ -108,6 +111,14 @@ class Handshake:
         self._answer = b""
         self._seat = Seat(config)
         self.add_attempt(Arrival(request, exchange))
+
+    @property
+    def local_address(self) -> Address:
+        return self._local.on(self.transport)
+
+    @property
+    def peer_address(self) -> Address:
+        return self._peer.on(self.transport)
 
     @property
     def finished(self) -> bool:

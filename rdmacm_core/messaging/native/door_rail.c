@@ -28,24 +28,19 @@ static int read_memory(PyObject *tuple, void *out)
     return 1;
 }
 
-static PyObject *rail_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+static PyObject *rail_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
 {
-    static char *names[] = {
-        "messenger",   "handles",         "serial",  "slots",      "send_ring",     "probe_sink",
-        "slot_size",   "slot_count",      "credits", "send_depth", "max_inline",    "max_frame",
-        "max_request", "transfer_budget", "device",  "relaxed",    "exposes_sinks", NULL};
     unsigned long long calls, qp, cq, pd, serial;
     Messenger *messenger;
     struct layout layout;
     int relaxed, exposes_sinks, error;
 
-    if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O!(KKKK)KO&O&O&IIIIIIIIIpp", names, messenger_type, &messenger,
-            &calls, &qp, &cq, &pd, &serial, read_memory, &layout.slots, read_memory,
-            &layout.send_ring, read_memory, &layout.probe_sink, &layout.slot_size,
-            &layout.slot_count, &layout.credits, &layout.send_depth, &layout.max_inline,
-            &layout.max_frame, &layout.max_request, &layout.transfer_budget, &layout.device,
-            &relaxed, &exposes_sinks))
+    if (!PyArg_ParseTuple(arguments, "O!K(KKKKI)(IIIIIII)(O&O&O&)Ipp", messenger_type, &messenger,
+                          &serial, &calls, &qp, &cq, &pd, &layout.max_inline, &layout.slot_size,
+                          &layout.slot_count, &layout.credits, &layout.send_depth,
+                          &layout.max_frame, &layout.max_request, &layout.transfer_budget,
+                          read_memory, &layout.slots, read_memory, &layout.send_ring, read_memory,
+                          &layout.probe_sink, &layout.device, &relaxed, &exposes_sinks))
         return NULL;
     layout.relaxed = relaxed;
     layout.exposes_sinks = exposes_sinks;

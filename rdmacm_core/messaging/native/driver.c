@@ -451,7 +451,9 @@ size_t driver_wait(struct driver *driver, struct operation *operation, enum pati
                    uint64_t deadline)
 {
     struct messenger *m = driver_enter(driver);
-    bool is_new = !operation->serial, sleeps = patience == PATIENCE_SLEEP;
+    bool is_new = !operation->serial;
+    /* Whoever begins a close sees it through, and so needs no word of an end that comes at once. */
+    bool sleeps = patience == PATIENCE_SLEEP || (is_new && is_close(operation));
 
     driver->sleepers += sleeps;
     if (is_new && operation->kind == OPERATION_TRANSFER && !messenger_busy(m))

@@ -5,8 +5,7 @@
  * inherited through fork.
  */
 const void *soft_api_table(void);
-/* For a Messenger: a struct verbs, and a struct progress_calls. */
-const void *soft_verbs_table(void);
+/* For a Messenger: a struct progress_calls. */
 const void *soft_progress_table(void);
 
 void *soft_pd_create(void);
@@ -45,8 +44,9 @@ void soft_qp_close(void *qp);
 void soft_qp_put(void *qp);
 int soft_qp_state(void *qp);
 int soft_qp_set_state(void *qp, uint32_t state);
-/* While it is corked, a post does not itself start the engine. */
-void soft_qp_cork(void *qp, int corked);
+/* From now on a post does not itself start the engine. It fills in the addresses of a struct verbs,
+ * and of the qp, cq and pd that its calls take. */
+int soft_qp_give_to_messenger(void *qp, uintptr_t handles[4]);
 int soft_qp_post_send(void *qp, const char *requests, uint32_t count);
 int soft_qp_post_recv(void *qp, const char *requests, uint32_t count);
 int soft_qp_send_inline(void *qp, const char *data, uint32_t length, uint64_t wr_id, int signaled);

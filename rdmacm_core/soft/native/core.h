@@ -113,4 +113,7 @@ void events_after_fork(void);
 bool trace_enabled(void);
 void trace_write(enum soft_link link, const struct iovec *pieces, int count);
 
+/* table.c: the struct verbs of a Messenger. */
+const void *soft_verbs_table(void);
+
 #endif

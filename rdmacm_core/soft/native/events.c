@@ -74,7 +74,11 @@ int soft_events_take(uint64_t *out)
 
 void soft_events_ring(int fd)
 {
+    eventfd_t rings;
+
     pthread_mutex_lock(&lock);
+    if (first)
+        eventfd_read(bell, &rings);
     bell = fd;
     for (struct event *event; (event = first); free(event))
         first = event->next;

@@ -343,14 +343,18 @@ static int finish_post(struct soft_qp *qp, int error, bool sends)
     return leave(qp, error);
 }
 
-void soft_qp_cork(void *handle, int corked)
+int soft_qp_give_to_messenger(void *handle, uintptr_t handles[4])
 {
     struct soft_qp *qp = handle;
 
-    if (enter(qp)) {
-        qp->corked = corked;
-        finish_post(qp, 0, qp->state == SOFT_RTS);
-    }
+    if (!enter(qp))
+        return -EBADF;
+    qp->corked = true;
+    handles[0] = (uintptr_t)soft_verbs_table();
+    handles[1] = (uintptr_t)qp;
+    handles[2] = (uintptr_t)qp->send_cq;
+    handles[3] = (uintptr_t)qp->pd;
+    return leave(qp, 0);
 }
 
 int soft_qp_post_send(void *handle, const char *requests, uint32_t count)

@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from rdmacm_core import InvalidArgument, InvalidState, RdmaOSError
-from rdmacm_core.soft import Acceptor, SoftDomain
+from rdmacm_core.soft import Acceptor
 from rdmacm_core.transport import (
     Address,
     ConnParam,
@@ -35,7 +35,13 @@ from rdmacm_core.verbs import (
 )
 from rdmacm_iwarp.soft import mpa, startup
 from rdmacm_iwarp.soft.connector import Connector
-from rdmacm_iwarp.soft.engine import Flow, IwarpDevice, IwarpQueuePair, start_up_terminate
+from rdmacm_iwarp.soft.engine import (
+    Flow,
+    IwarpDevice,
+    IwarpDomain,
+    IwarpQueuePair,
+    start_up_terminate,
+)
 from rdmacm_iwarp.soft.port_mapper import Responder, belongs_to_iwpmd
 from rdmacm_iwarp.soft.reader import FrameReader
 from rdmacm_iwarp.soft.sockets import close_gently, open_socket, set_tos
@@ -49,24 +55,20 @@ _LOOPBACK = {socket.AF_INET: Address("127.0.0.1"), socket.AF_INET6: Address("::1
 
 
 class IwarpId(TransportId):
-    _sock: socket.socket | None = None
-    _lease: PortLease | None = None
-    _acceptor: Acceptor[bytes] | None = None
-    _responder: Responder | None = None
-    _connector: Connector | None = None
-    _timer: Timer | None = None
-    _flow: Flow | None = None
-    _qp: IwarpQueuePair | None = None
-    _request: mpa.Frame | None = None
-    """The peer's request, while it is unanswered."""
-    _connected = False
-    _external_qp = False
-    _silent = False
-
     def __init__(self, owner: IdOwner, device: IwarpDevice, ports: PortTable) -> None:
         super().__init__(owner)
-        self._device = device
-        self._ports = ports
+        self._device, self._ports = device, ports
+        self._sock: socket.socket | None = None
+        self._lease: PortLease | None = None
+        self._acceptor: Acceptor[bytes] | None = None
+        self._responder: Responder | None = None
+        self._connector: Connector | None = None
+        self._timer: Timer | None = None
+        self._flow: Flow | None = None
+        self._qp: IwarpQueuePair | None = None
+        self._request: mpa.Frame | None = None
+        """The peer's request, while it is unanswered."""
+        self._connected = self._external_qp = self._silent = False
 
     def bind(self, address: Address) -> None:
         self._check_mine(address)
@@ -129,7 +131,7 @@ class IwarpId(TransportId):
                 log.info("no port mapper for %s: %s", self.local_address, error.strerror)
 
     def create_qp(self, pd: ProtectionDomain, init: QpInit) -> QueuePair:
-        if not isinstance(pd, SoftDomain):
+        if not isinstance(pd, IwarpDomain):
             raise InvalidArgument("the domain is not from the soft iWARP device")
         self._qp = IwarpQueuePair(pd, init, self._on_engine_end)
         return self._qp
