@@ -21,15 +21,19 @@ def own_pages(size: int) -> memoryview:
 
 
 def warn_if_children_would_crash(verbs: Any, view: memoryview) -> None:
-    hides = (
-        verbs.ibv_is_fork_initialized and verbs.ibv_is_fork_initialized() == lib.IBV_FORK_ENABLED
-    )
     if (
-        hides
+        _hides_pages(verbs)
         and not isinstance(view.obj, mmap.mmap)
         and (address_of(view) | len(view)) % mmap.PAGESIZE
     ):
         _warn()
+
+
+@functools.cache
+def _hides_pages(verbs: Any) -> bool:
+    """libibverbs asks the kernel by netlink each time. The first registration settles it."""
+    status = verbs.ibv_is_fork_initialized
+    return bool(status and status() == lib.IBV_FORK_ENABLED)
 
 
 @functools.cache
