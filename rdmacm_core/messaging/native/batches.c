@@ -234,7 +234,7 @@ static struct rail *choose_rail(struct messenger *m, const struct draft *draft, 
     }
     bool waits = count || m->transfers.expects_rail || !m->rails_up || fence_pending(m);
     *verdict = waits ? OUTCOME_PENDING : OUTCOME_UNREACHABLE;
-    return pace_choose(candidates, count, direction_of(transfer), *share, share);
+    return pace_choose(candidates, count, direction_of(transfer), HALF_DUE, *share, share);
 }
 
 static bool post_some(struct messenger *m, struct transfer *transfer, struct batch *lost)

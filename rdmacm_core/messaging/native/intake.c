@@ -148,7 +148,7 @@ static struct rail *choose_rail(struct messenger *m, uint64_t *share)
     EACH_RAIL (rail, m)
         if (usable(rail) && rail->terms.writes && rail->windows.pool_state != POOL_WANTED)
             candidates[count++] = (struct candidate){rail, rail->windows.count < MOST_WINDOWS};
-    return pace_choose(candidates, count, INWARD, *share, share);
+    return pace_choose(candidates, count, INWARD, WHOLE_DUE, *share, share);
 }
 
 static bool grant_next(struct messenger *m)

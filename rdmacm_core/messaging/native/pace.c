@@ -81,18 +81,19 @@ static uint64_t trust(const struct pace *pace)
     return most > pace->queued ? most - pace->queued : 0;
 }
 
-/* Half of its due, since the rates are only estimates, until that is down to a step. */
-static uint64_t share_of(const struct rail *rail, enum direction direction, uint64_t due,
-                         uint64_t left)
+/* A part of its due, until that is down to a step. */
+static uint64_t share_of(const struct rail *rail, enum direction direction, enum portion portion,
+                         uint64_t due, uint64_t left)
 {
-    uint64_t share = larger(due / 2, smaller(due, pace_step(rail, direction)));
+    uint64_t share = larger(due / portion, smaller(due, pace_step(rail, direction)));
 
     share = larger(smaller(share, trust(&rail->pace[direction])), SMALLEST_SHARE);
     return share + SMALLEST_SAMPLE > left ? left : share;
 }
 
 struct rail *pace_choose(const struct candidate *candidates, unsigned count,
-                         enum direction direction, uint64_t left, uint64_t *share)
+                         enum direction direction, enum portion portion, uint64_t left,
+                         uint64_t *share)
 {
     double fastest = 0, all_rates = 0, backlog = left, least = smaller(left, SMALLEST_SHARE);
 
@@ -128,6 +129,6 @@ struct rail *pace_choose(const struct candidate *candidates, unsigned count,
         return NULL;
     double due =
         deadline * rate_of(&chosen->pace[direction], fastest) - chosen->pace[direction].queued;
-    *share = share_of(chosen, direction, due > 0 ? due : 0, left);
+    *share = share_of(chosen, direction, portion, due > 0 ? due : 0, left);
     return chosen;
 }

@@ -545,6 +545,10 @@ bool answers_revoke(struct messenger *m);
 void answers_release(struct messenger *m);
 
 /* pace.c */
+/* Rates are only estimates, so a transfer gives a rail half of its due at a time. A message gives
+ * the whole, since each of its windows costs a round trip. */
+enum portion { WHOLE_DUE = 1, HALF_DUE = 2 };
+
 struct candidate {
     struct rail *rail;
     bool has_room;
@@ -556,7 +560,8 @@ bool pace_is_brief(const struct rail *rail, enum direction direction, uint64_t b
 uint64_t pace_step(const struct rail *rail, enum direction direction);
 /* The rail that is to take some of the bytes that are left, and how many; or NULL, to wait. */
 struct rail *pace_choose(const struct candidate *candidates, unsigned count,
-                         enum direction direction, uint64_t left, uint64_t *share);
+                         enum direction direction, enum portion portion, uint64_t left,
+                         uint64_t *share);
 void pace_begin(struct rail *rail, enum direction direction, uint64_t bytes);
 void pace_end(struct rail *rail, enum direction direction, uint64_t bytes, bool moved);
 
