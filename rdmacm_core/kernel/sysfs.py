@@ -16,10 +16,6 @@ _GID_TYPES = {"RoCE v2": "roce-v2", "IB/RoCE v1": "roce-v1"}
 _ports: tuple[str, float, list["Port"]] = ("", -math.inf, [])
 
 
-def root() -> str:
-    return sysfs_root()
-
-
 def read(path: str) -> str:
     """An attribute, or nothing: empty and hidden GID slots fail to read."""
     try:
@@ -120,7 +116,7 @@ class Port:
 
 def ports(fresh: bool = False) -> list[Port]:
     global _ports
-    sysfs, now = root(), time.monotonic()
+    sysfs, now = sysfs_root(), time.monotonic()
     known_sysfs, read_at, found = _ports
     if fresh or now - read_at > _FRESH or sysfs != known_sysfs:
         found = []
@@ -140,7 +136,7 @@ def device_node(name: str) -> str:
 
 def verbs_node(device: str) -> str | None:
     """The file through which a device is opened, whether it exists or not."""
-    folder = f"{root()}/class/infiniband_verbs"
+    folder = f"{sysfs_root()}/class/infiniband_verbs"
     for name in names_in(folder):
         if read(f"{folder}/{name}/ibdev") == device:
             return device_node(name)
