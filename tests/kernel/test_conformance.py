@@ -16,6 +16,7 @@ class TestStandIn(TransportSuite):
         target = host.add_adapter(request.param, large=1 << 20, many=50, overflow_backlog=True)
         if request.param == "mlx5-ib":  # So that one profile has a deep send queue.
             host.write(host.port("mlx5-ib") / "rate", "400 Gb/sec (4X NDR)")
+        host.library.settings.keeps_up = request.param == "mlx5-roce"
         if "two_rails" not in request.node.name:
             return target
         name, plugin, second = f"{request.param}-2", TRANSPORTS[request.param], "198.51.100.10"

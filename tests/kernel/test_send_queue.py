@@ -1,7 +1,11 @@
 """An adapter's send queue follows its port's rate and the limit on locked memory."""
 
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+import rdmacm_core as rdma
 from rdmacm_core.testing.side import pattern, same
 from tests.kernel.fakes import on
 
@@ -54,3 +58,19 @@ def test_100_connections_on_the_fastest_port_fit_the_limit(host, adapter, set_ra
     with host.library.counting() as grown:
         adapter.connections()
     assert 50 * grown.pinned_bytes <= limit
+
+
+@on("mlx5-roce")
+def test_thread_that_keeps_the_queue_full_leaves_turns_for_others(host, adapter):
+    host.library.settings.keeps_up = True
+    client, server = adapter.connections()
+    size = 64 << 10
+    remote = server.export(server.register(landing := bytearray(size), "w"))
+    spans = array("q", [0, 0, size]) * 400_000
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(client.write_many, client.register(b"x" * size), remote, spans)
+        assert adapter.eventually(lambda: landing[0])
+        for _ in range(150):
+            client.send(b"")
+        client.abort()
+        assert isinstance(writing.exception(), rdma.ConnectionClosed), "it had to finish first"

@@ -19,6 +19,7 @@
 /* How long callers may pass over a large message, in case the next of them is a receive. */
 #define OFFER_PATIENCE_NS 2000000
 #define CALLS_BEFORE_A_QUESTION 4
+#define ROUNDS_IN_A_TURN 8
 
 struct waiter {
     LIST_ENTRY(waiter) link;
@@ -127,23 +128,30 @@ static void unlock(struct driver *driver)
     progress->api->leave(&driver->engine);
 }
 
-static bool takes_turns(const struct driver *driver)
+/* Whether a round moves a long transfer's bytes with this thread, and not only posts them. */
+static bool rounds_are_long(const struct driver *driver)
 {
     return driver->queues.transmitters && messenger_has_backlog(driver->messenger);
 }
 
-/* Send what is posted, and handle what has completed, until neither is left. A long WRITE may
- * complete as fast as it is sent, so that gets one round, or it would keep the caller and the lock.
- */
+static bool turn_is_over(const struct driver *driver, unsigned rounds)
+{
+    return rounds_are_long(driver) ||
+           (rounds >= ROUNDS_IN_A_TURN && queues_can_wake(&driver->queues));
+}
+
+/* Send what is posted, and handle what has completed, until neither is left or the turn is over.
+ * A long transfer may complete as fast as it is posted, and would keep the caller and the lock. */
 static void pump(struct driver *driver)
 {
     struct messenger *m = driver->messenger;
+    unsigned rounds = 0;
 
     burst_note_transmit(&driver->burst);
     driver->unfinished = false;
     do
         messenger_transmit(m);
-    while (messenger_poll(m) && !(driver->unfinished = takes_turns(driver)));
+    while (messenger_poll(m) && !(driver->unfinished = turn_is_over(driver, ++rounds)));
 }
 
 /* Never under a leader, whose wake-up it could undo. */
@@ -306,6 +314,8 @@ static void depart(struct driver *driver, bool returns)
             messenger_take_in(driver->messenger);
         if (queues->transmitters)
             messenger_transmit(driver->messenger);
+        if (driver->unfinished)
+            queues_wake(queues);
     } else if (!LIST_EMPTY(&driver->followers)) {
         wake(driver, LIST_FIRST(&driver->followers));
     } else {
@@ -332,9 +342,12 @@ void driver_leave(struct driver *driver)
 static int lead(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds, bool spin)
 {
     struct queue *front = driver->queues.front;
+    bool between_turns = driver->unfinished;
 
     driver->leader = waiter;
     unlock(driver);
+    if (between_turns)
+        progress->give_way(&driver->engine);
     int error = front->calls->wait(front->cq, nanoseconds, spin);
     lock(driver);
     driver->leader = NULL;
@@ -460,7 +473,7 @@ size_t driver_wait(struct driver *driver, struct operation *operation, enum pati
         poll_once(driver); /* for the news that one of its tokens has been revoked */
     if (is_new)
         messenger_start(m, operation);
-    if (is_new && operation->kind == OPERATION_TRANSFER && takes_turns(driver))
+    if (is_new && operation->kind == OPERATION_TRANSFER && rounds_are_long(driver))
         driver->unfinished = true; /* its caller is not kept for even the first round */
     else if (!is_new || !holds_back(driver, operation))
         wait_for(driver, operation, patience, deadline);
@@ -569,6 +582,7 @@ static bool on_aside(struct soft_engine *engine, bool woken)
     struct queue *queue;
 
     (void)woken;
+    progress->give_way(&driver->engine);
     driver_enter(driver);
     pump(driver);
     LIST_FOREACH (queue, &driver->queues.all, link)

@@ -6,6 +6,7 @@
  *    queue in front (queues.h); the others sleep until their own operation has news or it leaves.
  *  - A caller that leaves keeps a short lease. Once that has run out, the progress thread drives
  *    the Messenger whenever the doorbell rings, and it alone takes in what nobody has asked for.
+ *  - Nobody keeps the lock for more than a turn of a few rounds, however fast the backend is.
  *  - Completions are only ever taken under the lock, so an interrupted wait loses none.
  *
  * No call here may be made on a driver that was inherited through fork, but driver_inherited.

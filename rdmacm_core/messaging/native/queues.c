@@ -75,13 +75,25 @@ void queues_attend(struct queues *queues, bool present)
         attend(queues->front, present);
 }
 
-void queues_wake(struct queues *queues)
+static const struct queue *wakeable(const struct queues *queues)
 {
-    struct queue *queue = queues->front;
+    const struct queue *queue = queues->front;
 
     if (!queue->calls->wake)
         for (queue = LIST_FIRST(&queues->all); queue && !queue->aside;)
             queue = LIST_NEXT(queue, link);
+    return queue;
+}
+
+bool queues_can_wake(const struct queues *queues)
+{
+    return wakeable(queues);
+}
+
+void queues_wake(struct queues *queues)
+{
+    const struct queue *queue = wakeable(queues);
+
     if (queue)
         queue->calls->wake(queue->cq);
 }

@@ -36,8 +36,9 @@ void queues_remove(struct queues *queues, struct queue *queue);
 void queues_bring_forward(struct queues *queues, struct queue *queue);
 /* A caller has come or gone. */
 void queues_attend(struct queues *queues, bool present);
-/* Have somebody drive the Messenger soon. */
+/* Have somebody drive the Messenger soon. That takes a queue that can be waited on. */
 void queues_wake(struct queues *queues);
+bool queues_can_wake(const struct queues *queues);
 /* What an event loop can watch to drive the front itself, or -1. */
 int queues_descriptor(struct queues *queues);
 /* Quiet the doorbell until there is something to poll. A queue that fails loses its rail. */

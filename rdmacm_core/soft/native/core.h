@@ -101,6 +101,7 @@ void progress_arm(int fd, uint32_t events);
 void progress_lease_from(struct soft_engine *engine, uint64_t now);
 void progress_renew_lease(struct soft_engine *engine);
 bool progress_remind(struct soft_engine *engine);
+void progress_give_way(const struct soft_engine *engine);
 void progress_keep_from_children(int fd, bool keep);
 void progress_init(void);
 

@@ -135,7 +135,7 @@ static void run_reminders(void)
 }
 
 /* The lock is not fair. During a long transfer we would have it again before a caller has woken. */
-static void give_way(const struct soft_engine *engine)
+void progress_give_way(const struct soft_engine *engine)
 {
     uint64_t end = engine->waiting ? monotonic_ns() + GIVE_WAY_NS : 0;
 
@@ -153,7 +153,7 @@ static void on_ready(int fd, struct soft_engine **parked)
     if (!engine)
         return;
 
-    give_way(engine);
+    progress_give_way(engine);
     engine_enter(engine);
     if (engine->fd == fd) {
         engine->armed_events = 0;

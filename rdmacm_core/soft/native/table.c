@@ -134,6 +134,7 @@ const void *soft_progress_table(void)
 {
     static struct progress_calls table = {.renew_lease = progress_renew_lease,
                                           .remind = progress_remind,
+                                          .give_way = progress_give_way,
                                           .notify = events_notify,
                                           .generation = &soft_generation};
 

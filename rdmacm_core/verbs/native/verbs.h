@@ -81,6 +81,8 @@ struct progress_calls {
     void (*renew_lease)(struct soft_engine *engine);
     /* Have the thread run the engine in a tenth of a millisecond, whoever has the lease. */
     bool (*remind)(struct soft_engine *engine);
+    /* Before taking the engine's lock for another turn: let those who wait for it go first. */
+    void (*give_way)(const struct soft_engine *engine);
     void (*notify)(uint64_t serial, uint32_t code, uint32_t detail);
     const unsigned *generation; /* rises in a forked child */
 };

@@ -20,6 +20,7 @@ struct standin_settings {
     int64_t memlock_limit; /* The bytes that each process may pin; 0 for no limit. */
     bool charges;          /* Registering and creating a QP take their published time. */
     bool paused;           /* The adapters take requests and carry out none. */
+    bool keeps_up;         /* They carry out what they can before ibv_post_send returns. */
     bool records;          /* Arguments go to the journal. */
     bool delays_writes;    /* Relaxed and device memory gets them late and out of order: bus.c. */
     bool peer_answers, neighbours_answer;

@@ -231,6 +231,8 @@ int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **b
         wr = wr->next;
     *bad = wr;
     schedule(qp);
+    for (bool waiting; world->settings.keeps_up && run_adapter(&waiting);)
+        continue;
     return error;
 }
 
