@@ -64,11 +64,19 @@ def rate(name, amount):
 
 
 @contextmanager
-def cpu_per_gigabyte():
+def cpu(name, amount):
     """The runner adds the two processes' figures."""
     began = time.process_time()
     yield
-    report(cpu=(time.process_time() - began) / (LARGE * LARGE_MESSAGES / 1e9))
+    report(**{name: (time.process_time() - began) / amount})
+
+
+def cpu_per_gigabyte():
+    return cpu("cpu", LARGE * LARGE_MESSAGES / 1e9)
+
+
+def cpu_per_connection():
+    return cpu("connection_cpu", CONNECTIONS)
 
 
 def stream_rate():

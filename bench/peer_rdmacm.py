@@ -1,5 +1,7 @@
 """Our blocking `Connection`, with default settings and a timeout on every receive."""
 
+import subprocess
+import sys
 import time
 
 import jobs
@@ -32,9 +34,12 @@ def serve(scheme):
                 conn.send(conn.export(region).to_bytes())
                 conn.recv(PATIENCE)
         if job == "connections":
-            for _ in range(jobs.CONNECTIONS):
-                with listener.accept() as short:
-                    short.send(short.recv(PATIENCE))
+            with jobs.cpu_per_connection():
+                for _ in range(jobs.CONNECTIONS):
+                    with listener.accept() as short:
+                        short.send(short.recv(PATIENCE))
+        if job == "start_up":
+            listener.accept().close()
 
 
 def run(url):
@@ -68,8 +73,13 @@ def run(url):
             local.close()
             conn.send(b"!")
         if job == "connections":
-            with jobs.rate("connections", jobs.CONNECTIONS):
+            with jobs.rate("connections", jobs.CONNECTIONS), jobs.cpu_per_connection():
                 for _ in range(jobs.CONNECTIONS):
                     with rdma.connect(url) as short:
                         short.send(small)
                         short.recv(PATIENCE)
+        if job == "start_up":
+            program = f"import os, rdmacm_core; rdmacm_core.connect({url!r}).close(); os._exit(0)"
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-P", "-c", program], check=True)
+            jobs.report(start_up=time.perf_counter() - began)
