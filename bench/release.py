@@ -13,7 +13,7 @@ from pairs import Pair, Peer
 
 PEER = Peer("Soft iWARP", "peer_rdmacm", "iwarp")
 JOBS = "round_trip", "stream", "messages", "connections", "start_up"
-TURNS = 5
+TURNS = 6
 FIGURES = {
     "round_trip": "Time for a round trip",
     "stream": "Speed of a stream",
@@ -27,14 +27,15 @@ def one_round(release):
     """Each figure's median ratio over the turns."""
     ratios = defaultdict(list)
     with ExitStack() as stack:
-        pairs = [Pair(PEER, python, stack) for python in (sys.executable, release)]
+        now, then = pairs = [Pair(PEER, python, stack) for python in (sys.executable, release)]
         for pair in pairs:
             pair.run("round_trip")  # So that none is still starting while another is timed.
         for _ in range(TURNS):
+            pairs.reverse()  # Whoever goes first meets what the last job has left running.
             for job in JOBS:
-                ours, theirs = (pair.run(job) for pair in pairs)
-                for figure in FIGURES.keys() & ours.keys():
-                    ratios[figure].append(ours[figure] / theirs[figure])
+                results = {pair: pair.run(job) for pair in pairs}
+                for figure in FIGURES.keys() & results[now].keys():
+                    ratios[figure].append(results[now][figure] / results[then][figure])
         for pair in pairs:
             pair.finish()
     return {figure: statistics.median(each) for figure, each in ratios.items()}
