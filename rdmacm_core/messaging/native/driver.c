@@ -20,6 +20,7 @@
 #define OFFER_PATIENCE_NS 2000000
 #define CALLS_BEFORE_A_QUESTION 4
 #define ROUNDS_IN_A_TURN 8
+#define GIVE_WAY_EVERY_NS 2000000
 
 struct waiter {
     LIST_ENTRY(waiter) link;
@@ -48,7 +49,7 @@ struct driver {
     bool unfinished; /* the last pump left work that nothing else will report */
     struct waiter *leader;
     LIST_HEAD(, waiter) followers;
-    uint64_t offer_since;
+    uint64_t offer_since, gave_way_at;
     struct burst burst;
     bool reminded; /* the progress thread will come for sends that are held back */
     struct readiness readiness;
@@ -339,14 +340,24 @@ void driver_leave(struct driver *driver)
     depart(driver, false);
 }
 
+/* The lock is not fair, so a leader that takes turn after turn would keep all others out. Giving
+ * way after each would cost a WRITE on two rails 6%. */
+static bool is_time_to_give_way(struct driver *driver)
+{
+    if (!driver->unfinished || driver_now() - driver->gave_way_at < GIVE_WAY_EVERY_NS)
+        return false;
+    driver->gave_way_at = driver_now();
+    return true;
+}
+
 static int lead(struct driver *driver, struct waiter *waiter, uint64_t nanoseconds, bool spin)
 {
     struct queue *front = driver->queues.front;
-    bool between_turns = driver->unfinished;
+    bool gives_way = is_time_to_give_way(driver);
 
     driver->leader = waiter;
     unlock(driver);
-    if (between_turns)
+    if (gives_way)
         progress->give_way(&driver->engine);
     int error = front->calls->wait(front->cq, nanoseconds, spin);
     lock(driver);
