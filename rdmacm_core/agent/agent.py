@@ -185,7 +185,8 @@ class BaseAgent(ABC, Generic[T]):
         """As `Connection.start_read`, from a handle or a list of one agent's. It never waits.
 
         The owner gets `notify` from its `notices`. What is wrong with the peer or the handle is
-        raised by the transfer's `wait`. With `listed=False`, `finished` does not return it.
+        raised by the transfer's `wait`. With `listed=False`, `finished` does not return it, and
+        its failure is never logged.
         """
         return self._start("read", local, handle, spans, notify, listed)
 
@@ -242,6 +243,7 @@ class BaseAgent(ABC, Generic[T]):
         job = Job(self._guard, call, local, handles, spans, notify)
         transfer = self._new_transfer(job)
         if listed:
+            job.owes_outcome = True
             news, held = self._news, weakref.ref(transfer)
             job.at_end.append(lambda _: news.enlist(held()))
         self._pool.start(job)

@@ -7,11 +7,13 @@ Once it has ended it touches no memory, and its outcome never changes. The agent
 
 import copy
 import errno
+import logging
 import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from rdmacm_core.agent.contact import Contact
@@ -25,7 +27,10 @@ from rdmacm_core.endpoint.spans import Regions, Spans, as_table, fault_of, pair_
 from rdmacm_core.endpoint.transfer import Transfer
 from rdmacm_core.errors import InvalidArgument, RdmaError, RdmaOSError, Timeout
 from rdmacm_core.runtime.service import Timer, service
+from rdmacm_core.runtime.throttle import ThrottledLog
 from rdmacm_core.verbs import BufferLike, as_bytes
+
+log = ThrottledLog(logging.getLogger("rdmacm.agent"))
 
 Call = Literal["read", "write"]
 Handles = Handle | list[Handle] | tuple[Handle, ...]
@@ -42,6 +47,8 @@ class Job:
     cancelled = False
     error: RdmaError | None = None
     posted: Transfer | None = None
+    owes_outcome = False
+    """An error that the program has not seen is logged when the job is dropped."""
     _stopped = False
     _lease_end = math.inf
     _lease_timer: Timer | None = None
@@ -75,6 +82,12 @@ class Job:
 
     def __str__(self) -> str:
         return f"the {self.call} {'from' if self.call == 'read' else 'to'} {self.contact}"
+
+    def __del__(self) -> None:
+        if self.owes_outcome and self.error and not self.guard.inherited:
+            service.call_soon(
+                partial(log.warning, "nobody waited for %s: %s", str(self), self.error)
+            )
 
     def hold(self, domain: Domain) -> None:
         """It has to wait. Check it as a connection would, and copy what the caller may change."""
@@ -119,6 +132,7 @@ class Job:
         return self.refresh()
 
     def stop(self) -> None:
+        self.owes_outcome = False
         with self.guard:
             if self.refresh():
                 return
@@ -139,6 +153,7 @@ class Job:
 
     def conclude(self, given_up_after: float | None = None) -> None:
         """Raise the error of one that has ended. It may have finished while it was given up."""
+        self.owes_outcome = False
         if given_up_after is not None and (self.cancelled or self.error):
             raise Timeout(f"{self} timed out after {given_up_after:g} s")
         if self.cancelled:

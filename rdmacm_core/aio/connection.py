@@ -75,9 +75,10 @@ class Transfer(BaseTransfer):
     async def cancel(self, timeout: float | None = None) -> None:
         """As `rdmacm_core.Transfer.cancel`. A cancelled task still waits, for `linger`."""
         deadline_after(timeout)
-        if not self.done():
-            drained = await _recall(self._association, self._waiter, self._operation, timeout)
-            self._conclude_cancel(drained, timeout)
+        drained = self.done() or await _recall(
+            self._association, self._waiter, self._operation, timeout
+        )
+        self._conclude_cancel(drained, timeout)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()

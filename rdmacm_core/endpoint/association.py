@@ -22,6 +22,7 @@ from rdmacm_core.config import EndpointConfig
 from rdmacm_core.endpoint.failover import Headcount, SilenceWatch
 from rdmacm_core.endpoint.failures import call_error
 from rdmacm_core.endpoint.memory import Domain
+from rdmacm_core.endpoint.orphans import Orphans
 from rdmacm_core.endpoint.rail import Rail
 from rdmacm_core.endpoint.reach import Reach
 from rdmacm_core.endpoint.stats import History
@@ -71,6 +72,7 @@ class Association:
         self.rails: list[Rail] = []
         """Those that have not ended, whether or not they are up."""
         self.history = History()
+        self.orphans = Orphans()
         self.at_end: list[Callable[[], object]] = []
         """Called with the service lock, last first."""
         self._ending = self._reported = False
@@ -309,8 +311,9 @@ class Association:
             timed_out = not self.native.has_ended()
             self.end(_CLOSED_HERE)
             self._reported = True
+            self.orphans.look()
         if not self.messenger.status().in_doubt or (self._is_foreign_goodbye() and not timed_out):
-            return None
+            return self.orphans.first_error
         if timed_out:
             return Timeout(
                 f"closing {self}: the peer had not confirmed what was sent after {linger:g} s"

@@ -442,8 +442,8 @@ class Connection(BaseConnection[Transfer]):
         """Wait until the peer has what was sent, for at most `timeout` or the `linger` setting.
 
         Transfers that `start_read` and `start_write` began get that time too. Raises if a live peer
-        may lack something, or a transfer had to be cut short. With `timeout=0`, or in a `CmId`'s
-        handler, the wait goes on in the background.
+        may lack something, a transfer had to be cut short, or one that you dropped was refused.
+        With `timeout=0`, or in a `CmId`'s handler, the wait goes on in the background.
         """
         self._close(timeout, abruptly=False)
 

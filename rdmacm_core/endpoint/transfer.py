@@ -38,6 +38,7 @@ class BaseTransfer:
         self._claim = claim
         self._operation = claim.operation
         self._call = call
+        self._owes_outcome = True
 
     def done(self) -> bool:
         """Return whether the transfer has ended: finished, failed or been cancelled.
@@ -61,6 +62,7 @@ class BaseTransfer:
 
         `done` then tells when its memory is safe, and `cancelled` whether it was cut short.
         """
+        self._owes_outcome = False
         try:
             self._operation.cancel()
         except Failure as failure:
@@ -78,6 +80,8 @@ class BaseTransfer:
     def __del__(self) -> None:
         if not self._association.inherited:
             self._operation.unlist()
+            if self._owes_outcome:
+                self._association.orphans.adopt(self._operation, self._call, self._association)
 
     def _conclude(self, timeout: float | None) -> None:
         """After a wait: raise unless the transfer has finished."""
@@ -85,11 +89,13 @@ class BaseTransfer:
             raise Timeout(
                 f"{self._call} on {self._association} is still under way after {timeout:g} s"
             )
+        self._owes_outcome = False
         if self.cancelled:
             raise RdmaOSError(f"the {self._call} was cancelled", errno.ECANCELED)
         conclude(self._association, self._claim, self._call, timeout)
 
     def _conclude_cancel(self, drained: bool, timeout: float | None) -> None:
+        self._owes_outcome = False
         self.done()
         if not drained:
             raise Timeout(
@@ -124,8 +130,8 @@ class Transfer(BaseTransfer):
         If the peer does not answer within `timeout`, the connection ends and this raises `Timeout`.
         """
         deadline_after(timeout)
-        if not self.done():
-            self._conclude_cancel(self._association.recall(self._operation, timeout), timeout)
+        drained = self.done() or self._association.recall(self._operation, timeout)
+        self._conclude_cancel(drained, timeout)
 
 
 def conclude(association: Association, claim: Claim, call: str, timeout: float | None) -> None:

@@ -1,5 +1,6 @@
 """A peer that is dead, stalled or restarted fails its own transfers, and no others."""
 
+import gc
 import signal
 
 import pytest
@@ -143,3 +144,17 @@ def test_ctrl_c_stops_a_read_and_leaves_the_agent_usable(agents):
             return fetch(agent, handle)
 
     assert agents.fork(reader).hear() == b"abc"
+
+
+def test_failure_is_logged_only_if_nobody_waited_for_it(agents, caplog):
+    owner, agent = agents(URL), agents()
+    owner.revoke(handle := share(owner, bytearray(8), "rw"))
+    local = agent.register(bytearray(8))
+    with pytest.raises(rdma.InvalidArgument):
+        agent.start_read(local, handle).wait(PATIENCE)
+    agent.start_read(local, handle, listed=False)
+    agent.start_write(local, handle)
+    assert eventually(lambda: "nobody waited for the write" in caplog.text, PATIENCE)
+    gc.collect()
+    agent.close()
+    assert "nobody waited for the read" not in caplog.text

@@ -1,14 +1,18 @@
 """What a transfer refuses, and how much it takes. The conformance suite has what it does."""
 
 import asyncio
+import gc
 import os
 import signal
+import weakref
+from contextlib import nullcontext
 
 import numpy
 import pytest
 
 import rdmacm_core as rdma
 from rdmacm_core import aio
+from rdmacm_core.testing.processes import eventually
 from tests.endpoint.scripted import PATIENCE
 
 
@@ -167,3 +171,44 @@ def test_two_tasks_await_one_transfer_and_one_gives_up():
             assert sink == b"x" * (1 << 20) and not transfer.cancelled
 
     asyncio.run(main())
+
+
+@pytest.fixture
+def stale(ends):
+    """A client, a region of its own, and a token that its peer has revoked."""
+    client, server = ends.pair()
+    server.revoke(token := server.export(server.register(bytearray(8), "rw")))
+    return client, client.register(bytearray(8)), token
+
+
+@pytest.mark.parametrize("way", ["read", "write"])
+@pytest.mark.parametrize("dropped", ["at once", "when done"])
+def test_close_raises_the_refusal_of_a_transfer_that_nobody_waited_for(stale, way, dropped):
+    client, local, token = stale
+    transfer = getattr(client, f"start_{way}")(local, token)
+    assert dropped == "at once" or eventually(transfer.done, PATIENCE)
+    del transfer
+    with pytest.raises(rdma.InvalidArgument, match=f"a {way} on .*nobody waited.*no export"):
+        client.close()
+    client.close()
+
+
+def test_refusal_that_nobody_waited_for_is_logged_while_the_connection_lives(stale, caplog):
+    client, local, token = stale
+    client.start_write(local, token)
+    assert eventually(lambda: "nobody waited" in caplog.text, PATIENCE)
+    client.flush(PATIENCE)
+
+
+@pytest.mark.parametrize("call", ["wait", "stop", "cancel"])
+def test_close_does_not_raise_a_refusal_that_was_seen_or_waived(stale, call, caplog):
+    client, local, token = stale
+    transfer = client.start_write(local, token)
+    assert eventually(transfer.done, PATIENCE)
+    with pytest.raises(rdma.InvalidArgument) if call == "wait" else nullcontext():
+        getattr(transfer, call)()
+    gone = weakref.ref(transfer)
+    del transfer
+    gc.collect()
+    client.close()
+    assert gone() is None and "nobody waited" not in caplog.text
