@@ -349,3 +349,32 @@ def test_under_asyncio():
                 assert sink == source and await server.recv(PATIENCE) == b"read"
 
     asyncio.run(asyncio.wait_for(main(), 2 * PATIENCE))
+
+
+@pytest.mark.parametrize("settings", [{"rails": 2}, {"reconnect": True}], ids=str)
+def test_a_stream_loses_no_byte_to_rails_that_break(settings):
+    data, settings = random.Random(1).randbytes(8 * MIB), settings | {"retry_backoff": 0.01}
+
+    async def echo(reader, writer):
+        while chunk := await reader.read(MIB):
+            writer.write(chunk)
+            await writer.drain()
+        writer.close()
+
+    async def feed(writer):
+        for turn, start in enumerate(range(0, len(data), MIB)):
+            writer.write(data[start : start + MIB])
+            break_rail(writer.get_extra_info("connection"), turn)
+            await writer.drain()
+        writer.write_eof()
+
+    async def main():
+        addresses = urls(*["iwarp"] * settings.get("rails", 1))
+        async with await aio.start_server(echo, address=addresses, **settings) as server:
+            reader, writer = await aio.open_connection(address=server.addresses, **settings)
+            echoed, _ = await asyncio.gather(reader.read(), feed(writer))
+            writer.close()
+            await writer.wait_closed()
+            return echoed
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == data
