@@ -91,8 +91,7 @@ class Queues:
                 return qp
             finally:
                 self._creating_qp = False
-                if made:
-                    close_newest_first(made)
+                close_newest_first(made)
 
     def close(self) -> None:
         close_newest_first(self._owned)

@@ -75,7 +75,7 @@ class Messenger:
             raise
 
     def status(self) -> Status:
-        return tuple.__new__(Status, self.native.status())
+        return Status._make(self.native.status())
 
     def close(self) -> None:
         """End, and use no queue any more. The rails' queue pairs may then be closed."""

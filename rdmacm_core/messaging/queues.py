@@ -156,7 +156,7 @@ class Queues:
         close_newest_first(self._made)
 
     def status(self) -> RailStatus:
-        return tuple.__new__(RailStatus, self.native.status())
+        return RailStatus._make(self.native.status())
 
     def catch_up(self) -> None:
         """Send what waits to go, and handle what has arrived."""

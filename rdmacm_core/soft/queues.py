@@ -1,7 +1,6 @@
 """Queue pairs of the soft backends: checks, then packing for C."""
 
 import functools
-import operator
 import struct
 from typing import Any
 
@@ -74,9 +73,8 @@ class SoftQueuePair(QueuePair):
         self._capabilities = capabilities = pd.device.capabilities
         sizes = [init.max_send_wr, init.max_recv_wr, init.max_send_sge, init.max_recv_sge]
         limits = [capabilities.max_queue_depth] * 2 + [min(capabilities.max_sge, MAX_SGE)] * 2
-        if min(sizes) < 0 or any(map(operator.gt, sizes, limits)):
-            for name, size, limit in zip(QpInit._fields[3:7], sizes, limits, strict=True):
-                check_range(name, size, 0, limit)
+        for name, size, limit in zip(QpInit._fields[3:7], sizes, limits, strict=True):
+            check_range(name, size, 0, limit)
         check_range("max_inline_data", init.max_inline_data, 0, MAX_INLINE)
         tracing()
         self.pd, self.init, self.qp_num = pd, init, qp_num

@@ -13,6 +13,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from rdmacm_core.config import EndpointConfig, resolve
@@ -250,10 +251,7 @@ def ping(config: EndpointConfig, timeout: float | None = None) -> Connection:
 
 
 def _drive(connector: Connector) -> Connection:
-    try:
+    with closing(connector):
         while (association := connector.step()) is None:
             connector.bell.wait(connector.has_news, connector.wake_at)
-    except BaseException:
-        connector.close()
-        raise
-    return Connection(association)
+        return Connection(association)
